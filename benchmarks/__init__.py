@@ -1,0 +1,1 @@
+"""Measurements beside the peers. Run from the checkout: python -m benchmarks.NAME."""

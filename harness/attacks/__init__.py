@@ -1,0 +1,1 @@
+"""Attacks propose points; the judge decides. They see a model only through an `Engine`."""

@@ -1,0 +1,75 @@
+"""Interval bound propagation: margins that no point of an Linf ball can undercut."""
+
+from collections.abc import Callable, Iterator, Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from harness.ball import LinfBall
+from harness.errors import InputError
+from harness.layers import Normalize
+
+MONOTONE = (nn.ReLU, nn.Sigmoid, nn.Tanh, nn.Softplus, nn.MaxPool2d)
+# Linear maps with no negative coefficient, which act on the centre and the radius alike.
+NON_NEGATIVE = (nn.Flatten, nn.AvgPool2d, nn.AdaptiveAvgPool2d, nn.PixelUnshuffle, nn.Identity)
+
+Statistics = Mapping[nn.Module, tuple[Tensor, Tensor]]
+
+
+def layers_of(model: nn.Module) -> Iterator[nn.Module]:
+    if model._forward_hooks or model._forward_pre_hooks:
+        raise InputError("cannot certify a model that has hooks, which bounds cannot see into")
+    if type(model).forward is nn.Sequential.forward:
+        for child in model._modules.values():
+            yield from layers_of(child or nn.Identity())
+    else:
+        yield model
+
+
+def _through(layer: nn.Module, center: Tensor, radius: Tensor, statistics: Statistics) -> tuple[Tensor, Tensor]:
+    # By exact type: a subclass may compute anything.
+    kind = type(layer)
+    if kind in MONOTONE:
+        low, high = layer(center - radius), layer(center + radius)
+        return (high + low) / 2, (high - low) / 2
+    if kind in NON_NEGATIVE:
+        return layer(center), layer(radius)
+    if type(layer) is nn.Linear:
+        return layer(center), F.linear(radius, layer.weight.abs())
+    if type(layer) is nn.Conv2d:
+        return layer(center), layer._conv_forward(radius, layer.weight.abs(), None)
+    if type(layer) is Normalize:
+        return layer(center), radius / layer.std.abs()
+    if type(layer) is nn.BatchNorm1d or type(layer) is nn.BatchNorm2d:
+        mean, variance = statistics.get(layer, (layer.running_mean, layer.running_var))
+        if mean is not None and variance is not None and layer.affine:
+            shape = (-1, *[1] * (center.ndim - 2))
+            scale = (layer.weight * (variance + layer.eps).rsqrt()).view(shape)
+            return (center - mean.view(shape)) * scale + layer.bias.view(shape), radius * scale.abs()
+    raise InputError(f"cannot certify a model with a {kind.__name__}: it must be an nn.Sequential of known layers")
+
+
+def margin_bounds(
+    model: nn.Module,
+    ball: LinfBall,
+    labels: Tensor,
+    statistics: Statistics | None = None,
+    at_relu: Callable[[Tensor, Tensor], None] = lambda center, radius: None,
+) -> Tensor:
+    """Lower bounds on z_label - z_k for every class k; 0 at the label.
+
+    BatchNorm uses its running statistics, unless `statistics` has a mean and a variance for it.
+    """
+    *hidden, last = layers_of(model)
+    if type(last) is not nn.Linear:
+        raise InputError(f"cannot certify a {type(last).__name__}: the model must be an nn.Sequential that ends in nn.Linear")
+    center, radius = (ball.high + ball.low) / 2, (ball.high - ball.low) / 2
+    for layer in hidden:
+        if isinstance(layer, nn.ReLU):
+            at_relu(center, radius)
+        center, radius = _through(layer, center, radius, statistics or {})
+    logits: Tensor = last(center)
+    # Folding the differences into the last layer is tighter than subtracting two bounds.
+    spread = torch.einsum("bkf,bf->bk", (last.weight[labels, None] - last.weight).abs(), radius)
+    return logits.gather(1, labels[:, None]) - logits - spread

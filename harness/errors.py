@@ -1,0 +1,42 @@
+"""Errors that the user can put right."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from difflib import get_close_matches
+from typing import TypeVar
+
+from pydantic import ValidationError
+
+T = TypeVar("T")
+
+
+class InputError(ValueError):
+    """Bad input. The message names the cause."""
+
+
+def lookup(table: Mapping[str, T], name: str, kind: str) -> T:
+    if name in table:
+        return table[name]
+    close = get_close_matches(str(name), table, n=1)
+    hint = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(table)}"
+    raise InputError(f"unknown {kind} {name!r}; {hint}")
+
+
+def summary(error: BaseException) -> str:
+    """The cause of any error, on one line."""
+    if isinstance(error, ValidationError):
+        first = error.errors()[0]
+        message = first["msg"].removeprefix("Value error, ")
+        return f"{'.'.join(map(str, first['loc']))}: {message}".removeprefix(": ")
+    return " ".join(str(error).split())[:400] or type(error).__name__
+
+
+@contextmanager
+def blamed_on(context: str) -> Iterator[None]:
+    """Report what goes wrong in the user's file or code as bad input."""
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:
+        raise InputError(f"{context}: {summary(error)}") from error

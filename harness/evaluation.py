@@ -1,0 +1,206 @@
+"""`evaluate`: from a model and data to a verified result."""
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+from torch import Tensor, nn
+
+from harness import preflight
+from harness.attacks.task import Task
+from harness.ball import ABSOLUTE_SLACK, LinfBall
+from harness.bounds import margin_bounds
+from harness.cluster import Cluster
+from harness.data import Data, as_data
+from harness.engine import Engine, Forward, Meter
+from harness.errors import InputError, lookup
+from harness.fast_copy import Cost, cost_per_image, fast_engine, fitting_batch_size
+from harness.hardware import environment
+from harness.journal import Block, Identity, Journal
+from harness.judge import Judge
+from harness.objectives import without
+from harness.probes import jitter, probe
+from harness.protocols import PROTOCOLS
+from harness.record import PROTOCOL_VERSIONS, RECORD_FILE, Audit, DataInfo, ModelInfo, Record, identifying_facts
+from harness.replay import Replay, fingerprint, replay_on
+from harness.result import Result
+from harness.run import Run
+from harness.statistics import interval
+from harness.subject import as_logits, borrowed, device_of, seed_globally, weights_sha256
+from harness.threat import Threat
+
+PROBE_SAMPLE = 24
+
+
+def evaluate(
+    model: nn.Module,
+    images: Any,
+    labels: Any = None,
+    norm: str = "Linf",
+    eps: float | str = "8/255",
+    protocol: str = "adaptive",
+    seed: int = 0,
+    *,
+    replay: Replay | None = None,
+    surrogate: nn.Module | None = None,
+    certify: bool = False,
+    claimed_accuracy: float | None = None,
+    allow_chance: bool = False,
+    out: Path | str | None = None,
+    overwrite: bool = False,
+    device: torch.device | str | None = None,
+    batch_size: int | None = None,
+    cluster: Cluster | None = None,
+) -> Result:
+    """Attack `model`, a map from images in [0, 1] to logits, and return what was verified.
+
+    `images` is an NCHW array beside `labels`, or alone a Dataset, a DataLoader or a `harness.data.Data`.
+    `replay` holds adversarial images to verify first. `surrogate` lends its gradients to a transfer attack.
+    `certify` adds interval bounds. With `out`, the result is saved in that folder and a killed run resumes from it.
+    Under torchrun, every process makes the same call and gets the same result.
+    """
+    started = time.perf_counter()
+    threat, plan = Threat.parse(norm, eps), lookup(PROTOCOLS, protocol, "protocol")
+    if certify and threat.norm != "Linf":
+        raise InputError(f"certified bounds are for Linf, not {threat.norm}")
+    if surrogate is not None and protocol != "adaptive":
+        raise InputError("only the adaptive protocol uses a surrogate")
+    data = as_data(images, labels)
+    with ExitStack() as stack:
+        run, net, cost = stack.enter_context(prepared(model, data, threat, seed, device, batch_size, cluster))
+        preflight.check_clean(run, claimed_accuracy, allow_chance)
+        certified = _certify(run, net) if certify else None
+        info = ModelInfo(sha256=weights_sha256(net), parameters=sum(p.numel() for p in net.parameters()), classes=run.classes)
+        if out is not None:
+            facts = identifying_facts(info.sha256, data.sha256, threat, protocol, PROTOCOL_VERSIONS[protocol], seed)
+            facts["set of options"] = f"{fingerprint(replay)} {surrogate and weights_sha256(surrogate)} {certify}"
+            run.cluster.from_leader(lambda: _claim(Path(out), run, facts, overwrite, stack))
+        guide = None if surrogate is None else _forward(stack.enter_context(borrowed(surrogate, run.device)))
+
+        engine = search_engine(run, net, cost, plan.passes)
+        if replay is not None:
+            replay_on(run, replay)
+        audit = plan.run(run, engine, guide) if threat.eps and len(run.survivors) else None
+        if certified is not None and (certified & ~run.standing).any():
+            raise AssertionError("an attack broke a certified example, so the bounds are unsound")
+
+        record = _record(run, protocol, info, audit, certified, time.perf_counter() - started)
+        result = Result(record, data, run.adversarial)
+        if out is not None and run.journal:
+            result.save(out)
+            run.journal.discard()
+        return result
+
+
+def _forward(net: nn.Module) -> Forward:
+    # A copy of the input, in case the model normalizes it in place.
+    return lambda images: as_logits(net(images.clone()))
+
+
+@contextmanager
+def prepared(
+    model: nn.Module,
+    data: Data,
+    threat: Threat,
+    seed: int,
+    device: torch.device | str | None = None,
+    batch_size: int | None = None,
+    cluster: Cluster | None = None,
+) -> Iterator[tuple[Run, nn.Module, Cost]]:
+    """Borrow the model, check that it fits the data, and classify the clean images."""
+    if not isinstance(model, nn.Module):
+        raise InputError(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
+    if batch_size is not None and batch_size < 1:
+        raise InputError(f"the batch size must be 1 or more, not {batch_size}")
+    threat.check_fits(data.pixels[0].numel())
+    place = torch.empty(0, device=device or device_of(model)).device
+    with borrowed(model, place) as net:
+        seed_globally(seed, place)
+        engine = Engine(_forward(net), Meter(batch_size=1))
+        few = data.images(data.keys.argsort(stable=True)[:4], place)
+        classes = preflight.count_classes(engine, few[:1], data)
+        cost = cost_per_image(engine, few[:1])
+        engine.meter.batch_size = batch_size or fitting_batch_size(cost, place)
+        random = jitter(engine, few) > 0
+        if not random:
+            preflight.check_independent(engine, few)
+        # Even float32 gives slightly different logits in batches of different sizes.
+        engine = replace(engine, noise=1e-5 * float(engine.outputs(few).nan_to_num(0, 0, 0).abs().max()))
+        run = Run(data, threat, seed, Judge(engine, random), place, cluster or Cluster.join(), classes)
+        run.classify()
+        yield run, net, cost
+
+
+def search_engine(run: Run, net: nn.Module, cost: Cost, passes: int) -> Engine:
+    """Probe for masking, and choose what to search on. Only a healthy model is searched through a fast copy."""
+    exact = run.judge.engine
+    if not len(run.survivors):
+        return exact
+    sample = run.task(run.sample(run.survivors, min(PROBE_SAMPLE, run.block_size), "probe"))
+    run.seed_model("probe")
+    run.flag(*probe(exact, sample, run.judge.random))
+    if run.masked or not passes:
+        return run.averaged(exact, sample.ball.center)
+    return fast_engine(exact, net, sample.ball.center, sample.labels, cost, passes * len(run.survivors))
+
+
+def _certify(run: Run, net: nn.Module) -> Tensor:
+    def work(task: Task) -> Block:
+        run.meter.forward += 2 * len(task)
+        with torch.no_grad():
+            bounds = margin_bounds(net, LinfBall(task.ball.center, task.ball.radius + ABSOLUTE_SLACK), task.labels)
+        return {"least": -without(-bounds, task.labels).amax(1)}
+
+    return run.collect("certify", torch.arange(len(run.data)), work)["least"] > run.judge.engine.noise
+
+
+def _claim(out: Path, run: Run, facts: dict[str, str], overwrite: bool, stack: ExitStack) -> None:
+    """Take the output folder, unless it holds other work."""
+    if out.exists() and not out.is_dir():
+        raise InputError(f"{out} is a file, and the output must be a folder")
+    out.mkdir(parents=True, exist_ok=True)
+    try:
+        stack.enter_context(FileLock(out / ".lock", timeout=0))
+    except Timeout:
+        raise InputError(f"another evaluation is writing to {out}") from None
+    if (out / RECORD_FILE).exists() and not overwrite:
+        earlier = Record.read(out / RECORD_FILE)
+        changed = [fact for fact, value in earlier.facts.items() if facts[fact] != value]
+        if changed or earlier.predictions != run.predictions.tolist():
+            raise InputError(
+                f"{out} holds a result for another {' and '.join(changed or ['model'])}; "
+                "choose another folder, or replace it with --overwrite"
+            )
+    run.journal = Journal(out / "state", Identity(facts=facts, margins=run.clean_margins[:32].nan_to_num().tolist()))
+
+
+def _record(run: Run, protocol: str, model: ModelInfo, audit: Audit | None, certified: Tensor | None, seconds: float) -> Record:
+    data, n, robust = run.data, len(run.data), int(run.standing.sum())
+    return Record(
+        protocol=protocol,
+        protocol_version=PROTOCOL_VERSIONS[protocol],
+        threat=run.threat,
+        seed=run.seed,
+        model=model,
+        data=DataInfo(source=data.source, sha256=data.sha256, shape=data.shape, preprocessing=data.preprocessing),
+        n=n,
+        clean_accuracy=int((run.predictions == data.labels).sum()) / n,
+        robust_accuracy=robust / n,
+        robust_interval=interval(robust, n),
+        certified_accuracy=None if certified is None else int(certified.sum()) / n,
+        flags=run.flags,
+        audit=audit,
+        forward_passes=run.meter.forward,
+        backward_passes=run.meter.backward,
+        seconds=round(seconds, 3),
+        environment=environment(run.device) | {"processes": str(run.cluster.size)},
+        labels=data.labels.tolist(),
+        predictions=run.predictions.tolist(),
+        broken_by=run.broken_by,
+        certified=None if certified is None else certified.tolist(),
+    )

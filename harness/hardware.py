@@ -1,0 +1,59 @@
+"""What the machine is good at."""
+
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import metadata
+
+import torch
+
+
+def best_device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+
+
+def fast_dtype(device: torch.device) -> torch.dtype:
+    """A 16-bit type where the hardware computes in it, else float32."""
+    if device.type == "cuda":
+        major, _ = torch.cuda.get_device_capability(device)
+        return torch.bfloat16 if major >= 8 else torch.float16 if major == 7 else torch.float32
+    native = device.type == "cpu" and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+    return torch.bfloat16 if native else torch.float32
+
+
+def out_of_memory(error: BaseException) -> bool:
+    # The CPU and MPS allocators raise a plain RuntimeError.
+    worded = isinstance(error, RuntimeError) and any(
+        words in str(error) for words in ("out of memory", "can't allocate memory")
+    )
+    return worded or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+@contextmanager
+def true_float32(device: torch.device) -> Iterator[None]:
+    """Turn off autocast, TF32 and oneDNN's implicit bfloat16, whatever the caller has set."""
+    backends = torch.backends
+    switches = (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv)  # type: ignore[attr-defined]
+    before = [switch.fp32_precision for switch in switches]
+    try:
+        for switch in switches:
+            switch.fp32_precision = "ieee"
+        with torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        for switch, precision in zip(switches, before, strict=True):
+            switch.fp32_precision = precision
+
+
+def environment(device: torch.device) -> dict[str, str]:
+    installed = next(iter(metadata.distributions(name="epsboard")), None)
+    cpu = f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads"
+    return {
+        "epsboard": installed.version if installed else "checkout",
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else cpu if device.type == "cpu" else device.type,
+    }

@@ -1,0 +1,26 @@
+"""Layers that put preprocessing inside a model, so that eps stays in pixel units."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from harness.errors import InputError
+
+
+class Normalize(nn.Module):
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        super().__init__()
+        if not all(0 < value <= 1 for value in std) or not all(0 <= value <= 1 for value in mean):
+            raise InputError(
+                f"mean {list(mean)} and std {list(std)} must be for pixels in [0, 1], with std above 0; "
+                "divide figures for 0..255 by 255"
+            )
+        self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).view(1, -1, 1, 1), persistent=False)
+        self.register_buffer("std", torch.tensor(std, dtype=torch.float32).view(1, -1, 1, 1), persistent=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return (images - self.mean) / self.std

@@ -1,0 +1,71 @@
+"""Cheap tests for masked gradients, on a few examples."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from harness.attacks.task import Task
+from harness.engine import Engine
+from harness.objectives import margin, rival_lead
+from harness.rows import TINY, dot, length, peak
+from harness.unmasking import straight_through
+
+REPEATS = 4
+UNDERFLOW_MARGIN = 87.0  # exp(-87) is the least normal float32
+NUDGE = 0.5 / 255  # each way, so that 8-bit rounding shows
+MAX_SLOPE_ERROR = 0.6
+MIN_AGREEMENT = 0.98
+
+
+def jitter(engine: Engine, images: Tensor) -> float:
+    """How much outputs vary between calls with the same input; 0 for a model that is not random."""
+    outputs = torch.stack([engine.logits(images) for _ in range(REPEATS)])
+    spread = outputs.std(0).amax(1).mean()
+    # Some GPU kernels add in a varying order.
+    return float(spread) if spread > 1e-5 * outputs.abs().max() else 0.0
+
+
+def are_probabilities(outputs: Tensor) -> bool:
+    return bool((outputs >= 0).all() and ((outputs.sum(1) - 1).abs() < 1e-3).all())
+
+
+def slope_error(engine: Engine, task: Task, gradient: Tensor) -> float:
+    """How wrongly gradients predict central differences along random directions: near 0 is right, 1 useless."""
+    images, objective = task.ball.center, rival_lead(task.labels, task.rivals[:, 0])
+    predicted, measured = [], []
+    for direction in range(2):
+        nudge = NUDGE * task.draws.fork("nudge", direction).signs(*images.shape[1:])
+        up, down = (images + nudge).clamp(0, 1), (images - nudge).clamp(0, 1)
+        predicted.append(dot(gradient, up - down).flatten())
+        measured.append(objective(engine.logits(up)) - objective(engine.logits(down)))
+    expected, actual = torch.cat(predicted), torch.cat(measured)
+    # An example's error is measured against its own slope, so that steep examples do not drown the rest.
+    scale = torch.maximum(2 * NUDGE * length(gradient).flatten().repeat(2), actual.abs()) + TINY
+    return float(((actual - expected) / scale).square().mean().sqrt())
+
+
+def probe(engine: Engine, task: Task, random: bool) -> list[str]:
+    """The flags that a model earns on correctly classified examples."""
+    images, objective = task.ball.center, rival_lead(task.labels, task.rivals[:, 0])
+    outputs, _, gradient = engine.raw_gradient(images, objective)
+    finite = bool(gradient.isfinite().all())
+    gradient = gradient.nan_to_num(0, 0, 0)
+    found = {
+        "random": random,
+        "softmax-output": are_probabilities(outputs),
+        "saturated-output": bool(margin(outputs, task.labels).median() > UNDERFLOW_MARGIN),
+        "nan-gradient": not finite,
+        "zero-gradient": finite and bool((peak(gradient) == 0).float().mean() >= 0.25),
+    }
+    if not any(found.values()):
+        _, _, unstepped = engine.through(straight_through(engine.forward)).gradient(images, objective)
+        found["misleading-gradient"] = (
+            agreement(gradient, unstepped) < MIN_AGREEMENT or slope_error(engine, task, gradient) > MAX_SLOPE_ERROR
+        )
+    return [flag for flag, fired in found.items() if fired]
+
+
+def agreement(first: Tensor, second: Tensor) -> float:
+    """The median cosine between two batches of gradients."""
+    first, second = (gradient / (peak(gradient) + TINY) for gradient in (first, second))
+    return float(F.cosine_similarity(first.flatten(1), second.flatten(1)).median())

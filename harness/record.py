@@ -1,0 +1,139 @@
+"""What an evaluation found, in the form in which it is stored."""
+
+import math
+from typing import TYPE_CHECKING, Annotated, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, model_validator
+
+from harness.statistics import interval
+from harness.storage import Document, Frozen
+from harness.threat import Threat
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+# A change to what a protocol runs raises its version, and versions never share a ranking.
+PROTOCOL_VERSIONS = {"adaptive": 1, "autoattack": 1, "reference": 1, "pgd": 1, "fgsm": 1, "replay": 1}
+RECORD_FILE = "result.json"
+PERTURBATIONS_FILE = "perturbations.npz"
+MISCLASSIFIED = "misclassified"
+NEAR_CHANCE = "near-chance"
+FLAGS = {
+    "random": "The model gives different outputs for the same input, so single gradients are noise.",
+    "softmax-output": "The model returns probabilities, whose gradients vanish where it is confident.",
+    "saturated-output": "The logits lie so far apart that the gradient of cross-entropy underflows.",
+    "zero-gradient": "Input gradients are zero or cannot be computed.",
+    "nan-gradient": "Input gradients are not finite.",
+    "misleading-gradient": "Input gradients do not predict how the outputs change.",
+    "black-box-wins": "An attack without gradients did better than the attacks with them.",
+    NEAR_CHANCE: "Clean accuracy is near chance.",
+}
+
+Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+
+
+def identifying_facts(model: str, data: str, threat: Threat, protocol: str, version: int, seed: int) -> dict[str, str]:
+    """What makes two evaluations the same one, under the names that messages use."""
+    return {"model": model, "data set": data, "threat model": str(threat), "protocol": f"{protocol} {version}", "seed": str(seed)}
+
+
+class ModelInfo(Frozen):
+    sha256: Sha256
+    parameters: int
+    classes: int
+
+
+class DataInfo(Frozen):
+    source: str
+    sha256: Sha256
+    shape: tuple[int, int, int]
+    preprocessing: str
+
+
+class Audit(Frozen):
+    """The check that the adaptive search ran on examples that it had given up on."""
+
+    examples: list[int]
+    given_up: int
+    attacks: list[str]
+    broken: int
+    widened: bool
+
+
+class Record(Document):
+    protocol: str
+    protocol_version: int
+    threat: Threat
+    seed: int
+    model: ModelInfo
+    data: DataInfo
+    n: int = Field(gt=0)
+    clean_accuracy: float
+    robust_accuracy: float
+    robust_interval: tuple[float, float]
+    certified_accuracy: float | None = None
+    flags: list[str]
+    audit: Audit | None = None
+    forward_passes: int
+    backward_passes: int
+    seconds: float
+    environment: dict[str, str]
+    labels: list[int]
+    predictions: list[int]
+    broken_by: list[str | None]
+    certified: list[bool] | None = None
+
+    @model_validator(mode="after")
+    def _figures_follow_from_outcomes(self) -> Self:
+        columns = (self.labels, self.predictions, self.broken_by, self.certified or self.labels)
+        if any(len(column) != self.n for column in columns):
+            raise ValueError(f"the per-example outcomes do not number n = {self.n}")
+        correct, robust = self.clean_correct, self.robust
+        certified = np.array(self.certified or False)
+        if (robust & ~correct).any() or (certified & ~robust).any():
+            raise ValueError("certified <= robust <= clean does not hold for every example")
+        stated = (self.clean_accuracy, self.robust_accuracy, self.certified_accuracy or 0, *self.robust_interval)
+        counted = (correct.mean(), robust.mean(), certified.mean(), *interval(int(robust.sum()), self.n))
+        if not all(math.isclose(a, b, abs_tol=1e-7) for a, b in zip(stated, counted, strict=True)):
+            raise ValueError("the stated accuracy does not match the per-example outcomes")
+        return self
+
+    def __str__(self) -> str:
+        low, high = self.robust_interval
+        certified = "" if self.certified_accuracy is None else f", certified {self.certified_accuracy:.2%}"
+        flags = f"; FLAGGED: {', '.join(self.flags)}" if self.flags else ""
+        return (
+            f"clean {self.clean_accuracy:.2%}, robust {self.robust_accuracy:.2%} (95%: {low:.1%} to {high:.1%})"
+            f"{certified}; {self.threat}, {self.protocol}, n={self.n}{flags}"
+        )
+
+    @property
+    def facts(self) -> dict[str, str]:
+        return identifying_facts(self.model.sha256, self.data.sha256, self.threat, self.protocol, self.protocol_version, self.seed)
+
+    @property
+    def clean_correct(self) -> NDArray[np.bool_]:
+        return np.asarray(np.equal(self.labels, self.predictions))
+
+    @property
+    def robust(self) -> NDArray[np.bool_]:
+        return np.array([attack is None for attack in self.broken_by])
+
+    @property
+    def masking_flags(self) -> set[str]:
+        return set(self.flags) - {NEAR_CHANCE}
+
+    @property
+    def examples(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        columns = {
+            "label": self.labels,
+            "prediction": self.predictions,
+            "clean_correct": self.clean_correct,
+            "robust": self.robust,
+            "broken_by": self.broken_by,
+        }
+        return pd.DataFrame(columns | ({"certified": self.certified} if self.certified else {}))
