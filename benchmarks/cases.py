@@ -84,11 +84,26 @@ def reference_robust(case: Case) -> np.ndarray:
         return np.array([r["outcome"] == "robust" for r in csv.DictReader(rows) if r["case"] == case.name])
 
 
+def trained_preact_resnet() -> nn.Module:
+    """A PreActResNet-18 after a short run of Fast AT, trained on first use."""
+    from harness.data import load_data
+    from zoo import load, train
+
+    folder = Path("runs/benchmark-preact-resnet18")
+    if not (folder / "model.json").exists():
+        settings = {"epochs": 1, "epoch_size": 20_000, "batch_size": 64, "lr": 0.05, "monitor": 32}
+        train("fast", "gpu", load_data(TRAIN_IMAGES, "train"), folder, settings=settings)
+    return load(folder)
+
+
+# The search's constants were set on these models, with training images. All other models are held out.
+TUNING_MODELS = {"cifar_cnn_a_adv", "preact_fast", "deep_plain"}
+DEEP_CASE = Case("preact-resnet18", "Linf", "8/255", 16, trained_preact_resnet)
 FURTHER_CASES = [
     Case("preact_fast", "Linf", "16/255", 500),
     Case("deep_plain", "Linf", "4/255", 300),
     Case("preact_fast", "L1", "12", 150),
-    Case("resnet18.a1_in1k", "Linf", "0.25/255", 32, imagenet_resnet, enlarged),
+    Case("resnet18.a1_in1k", "Linf", "0.06/255", 24, imagenet_resnet, enlarged),
     Case("resnet4b", "Linf", "8/255", 500),
     Case("resnet4b", "L2", "1.0", 300),
     Case("cifar_conv_small_sigmoid", "Linf", "8/255", 500),

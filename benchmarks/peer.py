@@ -3,7 +3,6 @@
 import json
 import logging
 import time
-from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ from pyautoattack import AutoAttack
 from torch import Tensor, nn
 
 from benchmarks.cases import Case
+from harness.threat import parse_eps
 
 OUTCOMES = Path("runs/peer")
 
@@ -36,7 +36,7 @@ def run_peer(case: Case, device: str = "cpu") -> dict[str, Any]:
     logging.getLogger("auto-attack").setLevel(logging.ERROR)
     model, images, labels = case.load()
     counted = Counted(model.to(device))
-    attack = AutoAttack(counted, norm=case.norm, eps=float(Fraction(case.eps.split("/")[0]) / int((case.eps + "/1").split("/")[1])), seed=0, device=device)
+    attack = AutoAttack(counted, norm=case.norm, eps=parse_eps(case.eps), seed=0, device=device)
     start = time.perf_counter()
     adversarial, _ = attack.run_standard_evaluation(images, labels)
     seconds = time.perf_counter() - start

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from harness import unmasking
 from harness.attacks.apgd import apgd
-from harness.attacks.search import search
+from harness.attacks.search import search, wide_search
 from harness.attacks.square import square
 from harness.attacks.task import each_target
 from harness.draws import Draws
@@ -32,7 +32,7 @@ def adaptive(run: Run, engine: Engine, surrogate: Forward | None) -> Audit | Non
     if run.masked:
         escalate(run, surrogate, run.survivors)
     else:
-        run.attack("search", search(run.threat.norm), engine)
+        run.attack("search", search, engine)
         # Masking may be local: an example whose margin never moved has shown no gradient that works.
         stuck = run.survivors[(run.margins >= run.clean_margins - engine.exact.noise)[run.survivors]]
         if len(stuck) and escalate(run, surrogate, stuck):
@@ -40,7 +40,7 @@ def adaptive(run: Run, engine: Engine, surrogate: Forward | None) -> Audit | Non
             escalate(run, surrogate, run.survivors[~torch.isin(run.survivors, stuck)])
         elif surrogate:
             guided = engine.exact.through(unmasking.guided_by(engine.exact.forward, surrogate))
-            run.attack("transfer", search(run.threat.norm), guided)
+            run.attack("transfer", search, guided)
     return audit(run, engine, surrogate) if len(run.survivors) else None
 
 
@@ -69,7 +69,7 @@ def audit(run: Run, engine: Engine, surrogate: Forward | None) -> Audit:
         run.flag("black-box-wins")
         escalate(run, surrogate, run.survivors)
     elif widened:
-        run.attack("wide-search", search(run.threat.norm, wide=True), engine)
+        run.attack("wide-search", wide_search, engine)
         if broken:
             run.attack("apgd-t", each_target(apgd(rival_lead), ranks=RIVALS), engine, near)
     attacks = [f"APGD, {AUDIT_STEPS} steps on each of {run.rivals.shape[1]} rivals", f"Square, {AUDIT_QUERIES} queries"]
@@ -80,7 +80,7 @@ def escalate(run: Run, surrogate: Forward | None, among: Tensor) -> int:
     """Search through every view that gives new gradients, then without gradients. Returns how many fell."""
     base, broken = _unsquashed(run), 0
     for name, view in _views(run, base, surrogate):
-        broken += run.attack(name, search(run.threat.norm, wide=True), view, among)
+        broken += run.attack(name, wide_search, view, among)
     if not run.judge.random:
         broken += run.attack("square", each_target(square()), base, among)
     return broken

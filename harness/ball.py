@@ -168,6 +168,12 @@ class L1Ball(Ball):
         rooms = room(self.center, heading)
         return heading * rooms * spend(self.radius, gradient.abs(), rooms) / (self.radius + TINY)
 
+    def tight_step(self, points: Tensor, gradient: Tensor, size: float) -> Tensor:
+        """A dense step over the pixels that can move; the projection makes it sparse."""
+        movable = gradient * room(points, gradient.sign()).sign_()
+        movable = movable / (peak(movable) + TINY)
+        return self.project(torch.addcmul(points, movable, self.radius * size / (length(movable) + TINY)))
+
     @staticmethod
     def _lengths_to_plane(slope: Tensor, rooms: Tensor, gap: Tensor) -> Tensor:
         return rooms * spend(gap, slope, slope * rooms)

@@ -20,7 +20,7 @@ from harness.data import Data, as_data
 from harness.engine import Engine, Forward, Meter
 from harness.errors import InputError, lookup
 from harness.fast_copy import Cost, cost_per_image, fast_engine, fitting_batch_size
-from harness.hardware import environment
+from harness.hardware import environment, keep_freed_memory
 from harness.journal import Block, Identity, Journal
 from harness.judge import Judge
 from harness.objectives import without
@@ -119,6 +119,7 @@ def prepared(
         raise InputError(f"the batch size must be 1 or more, not {batch_size}")
     threat.check_fits(data.pixels[0].numel())
     place = torch.empty(0, device=device or device_of(model)).device
+    keep_freed_memory()
     with borrowed(model, place) as net:
         seed_globally(seed, place)
         engine = Engine(_forward(net), Meter(batch_size=1))

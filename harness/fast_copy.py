@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -14,12 +15,13 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from harness.engine import Engine, Forward
+from harness.frozen_layers import speed_up_gradients
 from harness.hardware import fast_dtype
 from harness.objectives import margin
 from harness.subject import as_logits
 
 # Below this many FLOPs per image, casting costs more than 16 bits save.
-LOW_PRECISION_FLOPS = 4e6
+LOW_PRECISION_FLOPS = 1e6
 # Jobs of fewer FLOPs end before compilation has paid for itself.
 COMPILE_FLOPS = {"cpu": 3e14, "cuda": 3e16}
 GRAPH_PASSES = 2e5
@@ -75,16 +77,19 @@ class _Float32(_Whole):
             return self.model(images.float())
 
 
-def _copy(model: nn.Module, device: torch.device, dtype: torch.dtype, fold: bool) -> Forward:
+def _copy(model: nn.Module, device: torch.device, dtype: torch.dtype, rewrite: bool) -> Forward:
     net: nn.Module = copy.deepcopy(_Whole(model)).eval().requires_grad_(False)
-    if fold:
-        net = fuse(net, inplace=True).requires_grad_(False)
+    if rewrite and any(isinstance(layer, nn.BatchNorm2d) for layer in net.modules()):
+        with suppress(Exception):  # not every model can be traced
+            net = fuse(net).requires_grad_(False)
     layers = {name: layer for name, layer in net.named_modules() if isinstance(layer, nn.Conv2d | nn.Linear)}
     if dtype != torch.float32 and layers and isinstance(layers[last := next(reversed(layers))], nn.Linear):
         # 16-bit logits tie too often for attacks that compare losses.
         net.set_submodule(last, _Float32(layers.pop(last)))
     for layer in layers.values():
         layer.to(dtype=dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    if rewrite and device.type == "cpu":
+        speed_up_gradients(net)
 
     def forward(images: Tensor) -> Tensor:
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False):
@@ -129,10 +134,9 @@ def _graphed(forward: Forward, sample: Tensor) -> Forward:
 
 def _candidates(model: nn.Module, device: torch.device, cost: Cost) -> Iterator[Callable[[], Forward]]:
     dtype = fast_dtype(device) if cost.flops >= LOW_PRECISION_FLOPS else torch.float32
-    foldable = any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules())
     for precision in dict.fromkeys((dtype, torch.float32)):
-        for fold in dict.fromkeys((foldable, False)):
-            yield partial(_copy, model, device, precision, fold)
+        for rewrite in True, False:
+            yield partial(_copy, model, device, precision, rewrite)
 
 
 def fast_engine(exact: Engine, model: nn.Module, images: Tensor, labels: Tensor, cost: Cost, passes: int) -> Engine:

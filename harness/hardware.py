@@ -24,6 +24,11 @@ def fast_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
+def keep_freed_memory() -> None:
+    """glibc returns large blocks to the system, and pays page faults for each batch, until it has freed a larger one."""
+    torch.empty(31 * 2**20, dtype=torch.uint8)
+
+
 def out_of_memory(error: BaseException) -> bool:
     # The CPU and MPS allocators raise a plain RuntimeError.
     worded = isinstance(error, RuntimeError) and any(

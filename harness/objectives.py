@@ -29,6 +29,17 @@ def margin(logits: Tensor, labels: Tensor) -> Tensor:
     return pick(logits, labels) - without(logits, labels).amax(1)
 
 
+def gap(labels: Tensor, targets: Tensor) -> Objective:
+    """How far an attack still has to go: the lead over its target, or the margin once any class has overtaken."""
+    untargeted, classes = targets == ANY_CLASS, targets.clamp_min(0)
+
+    def score(logits: Tensor) -> Tensor:
+        margins = margin(logits, labels)
+        return torch.where(untargeted | (margins < 0), margins, pick(logits, labels) - pick(logits, classes))
+
+    return score
+
+
 def cross_entropy(labels: Tensor) -> Objective:
     """Labels are classes, or distributions over them."""
     return lambda logits: F.cross_entropy(logits, labels, reduction="none")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 TINY = 1e-30
 BISECTIONS = 18
-NEWTON_STEPS = 6
+NEWTON_STEPS = 4
 
 
 def per_row(values: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from harness.attacks.task import Attempt, Best, Task
 from harness.ball import Ball, L1Ball, LinfBall
 from harness.engine import Engine
-from harness.objectives import Aimed, Objective
+from harness.objectives import Aimed, Objective, gap
 from harness.rows import TINY, choose, peak, spend, total
 
 
@@ -52,10 +52,10 @@ def _start(ball: Ball, task: Task) -> Tensor:
     return ball.project(ball.center + ball.radius * noise / peak(noise))
 
 
-def _with_momentum(engine: Engine, task: Task, objective: Objective, steps: int) -> Best:
+def _with_momentum(engine: Engine, task: Task, objective: Objective, score: Objective, steps: int) -> Best:
     ball, windows = task.ball, checkpoints(steps)
     climber, best = _Climber(engine, objective, _start(ball, task)), Best(ball.center)
-    best.visit(climber.points, climber.logits, task.labels)
+    best.offer(climber.points, score(climber.logits))
     size = torch.full_like(ball.radius, 2)
     previous, reviewed_loss = climber.points, climber.loss
     rises, last_loss = torch.zeros_like(climber.loss), torch.zeros_like(climber.loss)
@@ -66,7 +66,7 @@ def _with_momentum(engine: Engine, task: Task, objective: Objective, steps: int)
             points = ball.project(points.lerp(2 * climber.points - previous, 0.25))
         previous = climber.points
         climber.move(points)
-        best.visit(points, climber.logits, task.labels)
+        best.offer(points, score(climber.logits))
         rises, last_loss = rises + (climber.loss > last_loss), climber.loss
         if step in windows:
             halved = (rises <= 0.75 * windows[step]) | (~halved & (climber.top_loss <= reviewed_loss))
@@ -76,7 +76,7 @@ def _with_momentum(engine: Engine, task: Task, objective: Objective, steps: int)
     return best
 
 
-def _sparse(engine: Engine, task: Task, objective: Objective, steps: int) -> Best:
+def _sparse(engine: Engine, task: Task, objective: Objective, score: Objective, steps: int) -> Best:
     """Three phases in shrinking balls. Each step moves the steepest pixels, as many as the best point uses."""
     best, points = Best(task.ball.center), task.ball.center + task.draws.normal(*task.ball.center.shape[1:])
     ones, early = torch.ones_like(points), math.ceil(0.3 * steps)
@@ -89,7 +89,7 @@ def _sparse(engine: Engine, task: Task, objective: Objective, steps: int) -> Bes
             heading = climber.gradient.sign() * spend(moving.clamp_min(1), climber.gradient.abs(), ones)
             climber.move(ball.project(climber.points + size * heading / (total(heading.abs()) + TINY)))
             if factor == 1:
-                best.visit(climber.points, climber.logits, task.labels)
+                best.offer(climber.points, score(climber.logits))
             before, used = used, total((climber.top_points - ball.center).sign().abs())
             sparser = used < 0.95 * before
             size = choose(sparser, ball.radius, torch.maximum(size / 1.5, ball.radius / 10))
@@ -102,6 +102,6 @@ def _sparse(engine: Engine, task: Task, objective: Objective, steps: int) -> Bes
 def apgd(loss: Aimed, steps: int = 100) -> Attempt:
     def attempt(engine: Engine, task: Task, targets: Tensor) -> Best:
         run = _sparse if isinstance(task.ball, L1Ball) else _with_momentum
-        return run(engine, task, loss(task.labels, targets), steps)
+        return run(engine, task, loss(task.labels, targets), gap(task.labels, targets), steps)
 
     return attempt

@@ -45,5 +45,5 @@ def fab(engine: Engine, task: Task, targets: Tensor) -> Best:
 
     best = Best(ball.center)
     for candidate in ball.project(closest.points), ball.project(points):
-        best.visit(candidate, engine.logits(candidate), task.labels)
+        best.offer(candidate, margin(engine.logits(candidate), task.labels))
     return best

@@ -1,14 +1,13 @@
 """Projected gradient descent, shared by evaluation and training."""
 
 from collections.abc import Callable
-from functools import partial
 
 from torch import Tensor
 
 from harness.attacks.task import Attempt, Best, Task
 from harness.ball import Ball
 from harness.engine import Engine
-from harness.objectives import Objective, cross_entropy
+from harness.objectives import Objective, cross_entropy, margin
 
 
 def ascend(
@@ -35,7 +34,10 @@ def pgd(steps: int = 20, step_size: float = 0.25, random_start: bool = True) -> 
     def attempt(engine: Engine, task: Task, _: Tensor) -> Best:
         best = Best(task.ball.center)
         start = task.ball.sample(task.draws) if random_start else task.ball.center
-        visit = partial(best.visit, labels=task.labels)
+
+        def visit(points: Tensor, logits: Tensor) -> None:
+            best.offer(points, margin(logits, task.labels))
+
         last = ascend(engine, task.ball, cross_entropy(task.labels), start, steps, step_size, visit)
         visit(last, engine.logits(last))
         return best

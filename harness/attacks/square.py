@@ -15,6 +15,7 @@ from torch import Tensor
 from harness.attacks.task import Attempt, Best, Task
 from harness.ball import Ball, L1Ball, LinfBall
 from harness.engine import Engine
+from harness.objectives import margin
 from harness.rows import TINY, choose, peak
 
 HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
@@ -113,7 +114,7 @@ def square(queries: int = 5000) -> Attempt:
         random = Random(task.seed)
         _, channels, height, width = task.ball.center.shape
         best = Best(start(task, random))
-        best.visit(best.points, engine.logits(best.points), task.labels)
+        best.offer(best.points, margin(engine.logits(best.points), task.labels))
         for first in range(0, queries, QUERIES_PER_ROUND):
             rows = (best.scores >= -engine.noise).nonzero().flatten()
             if not len(rows):
@@ -123,7 +124,7 @@ def square(queries: int = 5000) -> Attempt:
             signs = active.draws.fork(first).signs(QUERIES_PER_ROUND, channels, 1, 1)
             for query in range(first, min(first + QUERIES_PER_ROUND, queries)):
                 proposal = propose(active.ball, current.points, signs[:, query - first], side(query, height, width), random)
-                current.visit(proposal, engine.logits(proposal), active.labels)
+                current.offer(proposal, margin(engine.logits(proposal), active.labels))
             best.merge(rows, current.points, current.scores)
         return best
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from harness.ball import Ball
 from harness.draws import Draws
 from harness.engine import Engine
-from harness.objectives import ANY_CLASS, margin
+from harness.objectives import ANY_CLASS
 from harness.rows import choose
 
 
@@ -37,7 +37,7 @@ class Task:
 
 
 class Best:
-    """The point of least score that each row has visited. The score is its margin, unless an attack says otherwise."""
+    """The point of least score that each row has visited. Below 0, it is adversarial."""
 
     def __init__(self, points: Tensor) -> None:
         self.points = points.clone()
@@ -46,9 +46,6 @@ class Best:
     def offer(self, points: Tensor, scores: Tensor) -> None:
         self.points = choose(scores < self.scores, points, self.points)
         self.scores = torch.minimum(scores, self.scores)
-
-    def visit(self, points: Tensor, logits: Tensor, labels: Tensor) -> None:
-        self.offer(points, margin(logits, labels))
 
     def merge(self, rows: Tensor, points: Tensor, scores: Tensor) -> None:
         """Offer points to the given rows, which may repeat; the first of equals wins."""

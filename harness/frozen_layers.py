@@ -1,0 +1,85 @@
+"""Stand-ins for layers whose input gradient torch computes slowly on a CPU. Their weights get no gradient."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+MAX_THIN_CHANNELS = 16
+
+
+class _OwnBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, layer: "FrozenNorm | ThinConv") -> Tensor:
+        ctx.layer, ctx.shape, ctx.dtype = layer, inputs.shape, inputs.dtype
+        outputs: Tensor = layer.layer(inputs)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return ctx.layer.input_gradient(gradient, ctx.shape, ctx.dtype), None
+
+
+class _Frozen(nn.Module):
+    layer: nn.Module
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        outputs: Tensor = _OwnBackward.apply(inputs, self) if inputs.requires_grad else self.layer(inputs)
+        return outputs
+
+
+class FrozenNorm(_Frozen):
+    """In eval mode BatchNorm's input gradient is one multiplication, but torch still sums over the batch."""
+
+    def __init__(self, layer: nn.BatchNorm2d, variance: Tensor) -> None:
+        super().__init__()
+        self.layer = layer
+        self.scale = ((layer.weight if layer.affine else 1) * (variance + layer.eps).rsqrt()).view(-1, 1, 1)
+
+    def input_gradient(self, gradient: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        return gradient * self.scale.to(gradient.dtype)
+
+
+class ThinConv(_Frozen):
+    """A strided convolution from few channels, whose transpose leaves most vector lanes idle.
+
+    The same gradient is an unstrided convolution to stride^2 times the channels, interleaved afterwards.
+    """
+
+    def __init__(self, layer: nn.Conv2d) -> None:
+        super().__init__()
+        self.layer, self.stride, self.padding = layer, layer.stride[0], int(layer.padding[0])
+        self.taps = math.ceil(layer.kernel_size[0] / self.stride)
+        extra = self.taps * self.stride - layer.kernel_size[0]
+        phases = F.pixel_unshuffle(F.pad(layer.weight, (0, extra, 0, extra)), self.stride)
+        self.transposed = phases.flip(2, 3).transpose(0, 1).contiguous(memory_format=torch.channels_last)
+
+    @staticmethod
+    def suits(layer: nn.Conv2d) -> bool:
+        square = all(len(set(pair)) == 1 for pair in (layer.kernel_size, layer.stride, layer.padding))
+        plain = layer.groups == 1 and layer.dilation == (1, 1) and layer.padding_mode == "zeros"
+        return square and plain and layer.stride[0] > 1 and layer.in_channels <= MAX_THIN_CHANNELS
+
+    def input_gradient(self, gradient: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        count, channels, height, width = shape
+        stride, padding = self.stride, self.padding
+        phases = F.conv2d(gradient, self.transposed, padding=self.taps - 1)
+        rows, columns = phases.shape[2] * stride, phases.shape[3] * stride
+        # Images keep their planar layout, in which per-channel arithmetic is fast.
+        layout = torch.contiguous_format if channels <= 4 else torch.channels_last
+        padded = torch.empty(count, channels, rows, columns, dtype=dtype, memory_format=layout)
+        for phase, values in enumerate(phases.unflatten(1, (channels, -1)).unbind(2)):
+            padded[:, :, phase // stride :: stride, phase % stride :: stride] = values
+        return F.pad(padded, (-padding, width + padding - columns, -padding, height + padding - rows))
+
+
+def speed_up_gradients(net: nn.Module) -> None:
+    for name, layer in list(net.named_modules()):
+        if layer._forward_hooks or layer._forward_pre_hooks:
+            continue
+        if type(layer) is nn.BatchNorm2d and layer.running_var is not None:
+            net.set_submodule(name, FrozenNorm(layer, layer.running_var))
+        elif type(layer) is nn.Conv2d and ThinConv.suits(layer):
+            net.set_submodule(name, ThinConv(layer))
