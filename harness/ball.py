@@ -38,6 +38,10 @@ class Ball(ABC):
     def size(delta: Tensor) -> Tensor:
         """The norm of each row."""
 
+    def limit(self, delta: Tensor) -> Tensor:
+        """A perturbation brought within the radius, whatever the box."""
+        return delta * (self.radius / (self.size(delta) + TINY)).clamp_max(1)
+
     @abstractmethod
     def project(self, points: Tensor) -> Tensor: ...
 
@@ -95,6 +99,9 @@ class LinfBall(Ball):
     def high(self) -> Tensor:
         return (self.center + self.radius).clamp_max_(1)
 
+    def limit(self, delta: Tensor) -> Tensor:
+        return delta.clamp(-self.radius, self.radius)
+
     def project(self, points: Tensor) -> Tensor:
         return points.clamp(self.low, self.high)
 
@@ -114,8 +121,7 @@ class L2Ball(Ball):
 
     def project(self, points: Tensor) -> Tensor:
         """Shrink, then clip: feasible, as in AutoAttack, though not the nearest point."""
-        delta = points - self.center
-        return torch.addcmul(self.center, delta, (self.radius / (length(delta) + TINY)).clamp_max(1)).clamp_(0, 1)
+        return self.limit(points - self.center).add_(self.center).clamp_(0, 1)
 
     def sample(self, draws: Draws) -> Tensor:
         return self.step(self.center, draws.normal(*self.center.shape[1:]), 1)

@@ -27,6 +27,13 @@ def layers_of(model: nn.Module) -> Iterator[nn.Module]:
         yield model
 
 
+def norm_as_affine(layer: nn.BatchNorm1d | nn.BatchNorm2d, mean: Tensor, variance: Tensor, ndim: int) -> tuple[Tensor, Tensor]:
+    """BatchNorm with fixed statistics, as a scale and a shift for inputs of `ndim` axes."""
+    shape = (-1, *[1] * (ndim - 2))
+    scale = layer.weight * (variance + layer.eps).rsqrt()
+    return scale.view(shape), (layer.bias - mean * scale).view(shape)
+
+
 def _through(layer: nn.Module, center: Tensor, radius: Tensor, statistics: Statistics) -> tuple[Tensor, Tensor]:
     # By exact type: a subclass may compute anything.
     kind = type(layer)
@@ -44,9 +51,8 @@ def _through(layer: nn.Module, center: Tensor, radius: Tensor, statistics: Stati
     if type(layer) is nn.BatchNorm1d or type(layer) is nn.BatchNorm2d:
         mean, variance = statistics.get(layer, (layer.running_mean, layer.running_var))
         if mean is not None and variance is not None and layer.affine:
-            shape = (-1, *[1] * (center.ndim - 2))
-            scale = (layer.weight * (variance + layer.eps).rsqrt()).view(shape)
-            return (center - mean.view(shape)) * scale + layer.bias.view(shape), radius * scale.abs()
+            scale, shift = norm_as_affine(layer, mean, variance, center.ndim)
+            return center * scale + shift, radius * scale.abs()
     raise InputError(f"cannot certify a model with a {kind.__name__}: it must be an nn.Sequential of known layers")
 
 

@@ -34,6 +34,8 @@ class Engine:
     noise: float = 0.0
     # Passes to average, for a random model (expectation over transformation).
     repeats: int = 1
+    # Whether a failed backward pass counts as a zero gradient: only for a stranger's model, which the probes then flag.
+    tolerant: bool = False
     # Set where `forward` is a faster, less exact copy.
     original: "Engine | None" = None
 
@@ -65,7 +67,7 @@ class Engine:
                 value = objective(logits)
                 (gradient,) = torch.autograd.grad(value.sum(), leaf)
             except RuntimeError as error:
-                if out_of_memory(error):
+                if out_of_memory(error) or not self.tolerant:
                     raise
                 # The graph is cut or the model leaves torch. Any other error comes up again here.
                 logits = _finite(self.outputs(points))

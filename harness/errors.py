@@ -1,6 +1,6 @@
 """Errors that the user can put right."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from difflib import get_close_matches
 from typing import TypeVar
@@ -14,12 +14,16 @@ class InputError(ValueError):
     """Bad input. The message names the cause."""
 
 
+def unknown(name: str, known: Collection[str], kind: str) -> InputError:
+    close = get_close_matches(str(name), known, n=1)
+    hint = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known)}"
+    return InputError(f"unknown {kind} {name!r}; {hint}")
+
+
 def lookup(table: Mapping[str, T], name: str, kind: str) -> T:
-    if name in table:
-        return table[name]
-    close = get_close_matches(str(name), table, n=1)
-    hint = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(table)}"
-    raise InputError(f"unknown {kind} {name!r}; {hint}")
+    if name not in table:
+        raise unknown(name, table, kind)
+    return table[name]
 
 
 def summary(error: BaseException) -> str:

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
 from torch import Tensor, nn
 
 from harness import preflight
@@ -26,11 +25,12 @@ from harness.judge import Judge
 from harness.objectives import without
 from harness.probes import jitter, probe
 from harness.protocols import PROTOCOLS
-from harness.record import PROTOCOL_VERSIONS, RECORD_FILE, Audit, DataInfo, ModelInfo, Record, identifying_facts
+from harness.record import PROTOCOL_VERSIONS, RECORD_FILE, Audit, ModelInfo, Record, identifying_facts
 from harness.replay import Replay, fingerprint, replay_on
 from harness.result import Result
 from harness.run import Run
 from harness.statistics import interval
+from harness.storage import claim_folder
 from harness.subject import as_logits, borrowed, device_of, seed_globally, weights_sha256
 from harness.threat import Threat
 
@@ -122,7 +122,7 @@ def prepared(
     keep_freed_memory()
     with borrowed(model, place) as net:
         seed_globally(seed, place)
-        engine = Engine(_forward(net), Meter(batch_size=1))
+        engine = Engine(_forward(net), Meter(batch_size=1), tolerant=True)
         few = data.images(data.keys.argsort(stable=True)[:4], place)
         classes = preflight.count_classes(engine, few[:1], data)
         cost = cost_per_image(engine, few[:1])
@@ -162,13 +162,7 @@ def _certify(run: Run, net: nn.Module) -> Tensor:
 
 def _claim(out: Path, run: Run, facts: dict[str, str], overwrite: bool, stack: ExitStack) -> None:
     """Take the output folder, unless it holds other work."""
-    if out.exists() and not out.is_dir():
-        raise InputError(f"{out} is a file, and the output must be a folder")
-    out.mkdir(parents=True, exist_ok=True)
-    try:
-        stack.enter_context(FileLock(out / ".lock", timeout=0))
-    except Timeout:
-        raise InputError(f"another evaluation is writing to {out}") from None
+    stack.enter_context(claim_folder(out))
     if (out / RECORD_FILE).exists() and not overwrite:
         earlier = Record.read(out / RECORD_FILE)
         changed = [fact for fact, value in earlier.facts.items() if facts[fact] != value]
@@ -188,7 +182,7 @@ def _record(run: Run, protocol: str, model: ModelInfo, audit: Audit | None, cert
         threat=run.threat,
         seed=run.seed,
         model=model,
-        data=DataInfo(source=data.source, sha256=data.sha256, shape=data.shape, preprocessing=data.preprocessing),
+        data=data.info,
         n=n,
         clean_accuracy=int((run.predictions == data.labels).sum()) / n,
         robust_accuracy=robust / n,

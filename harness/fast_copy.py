@@ -15,9 +15,11 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from harness.engine import Engine, Forward
+from harness.fixed_shapes import FixedShapes, compiled, graphed
 from harness.frozen_layers import speed_up_gradients
 from harness.hardware import fast_dtype
 from harness.objectives import margin
+from harness.rows import TINY, per_row
 from harness.subject import as_logits
 
 # Below this many FLOPs per image, casting costs more than 16 bits save.
@@ -95,41 +97,28 @@ def _copy(model: nn.Module, device: torch.device, dtype: torch.dtype, rewrite: b
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False):
             return as_logits(net(images))
 
-    return forward
+    return _with_scaled_gradients(forward) if dtype == torch.float16 else forward
 
 
-class FixedShapes:
-    """Pads batches to a few sizes, each prepared once. Other batches, and sizes that fail, run as they are."""
+def _with_scaled_gradients(forward: Forward) -> Forward:
+    """Carry each example's gradient through float16 at unit scale, where a confident loss would underflow."""
 
-    def __init__(self, forward: Forward, prepare: Callable[[Forward, Tensor], Forward], sizes: list[int]) -> None:
-        self.forward, self.prepare, self.sizes = forward, prepare, sizes
-        self.prepared: dict[int, Forward] = {}
+    def scaled(images: Tensor) -> Tensor:
+        if not images.requires_grad:
+            return forward(images)
+        scales: list[Tensor] = []
 
-    def __call__(self, images: Tensor) -> Tensor:
-        count = len(images)
-        size = next((size for size in self.sizes if size // 2 < count <= size), None)
-        if size is None:
-            return self.forward(images)
-        padded = images if count == size else torch.cat([images, images[: size - count].detach()])
-        try:
-            if size not in self.prepared:
-                with torch.enable_grad():
-                    sample = padded.detach().clone().requires_grad_()
-                    self.prepared[size] = self.prepare(self.forward, sample)
-                    torch.autograd.grad(self.prepared[size](sample).sum(), sample)
-            return self.prepared[size](padded)[:count].clone()
-        except Exception:
-            self.sizes.remove(size)
-            return self.forward(images)
+        def shrink(gradient: Tensor) -> Tensor:
+            scales.append(gradient.abs().amax(1, keepdim=True) + TINY)
+            return gradient / scales[-1]
 
+        inputs = images.view_as(images)
+        inputs.register_hook(lambda gradient: gradient * per_row(scales.pop()))
+        logits = forward(inputs)
+        logits.register_hook(shrink)
+        return logits
 
-def _compiled(forward: Forward, _: Tensor) -> Forward:
-    return torch.compile(forward, dynamic=False)
-
-
-def _graphed(forward: Forward, sample: Tensor) -> Forward:
-    graphed: Forward = torch.cuda.make_graphed_callables(forward, (sample,))  # type: ignore[assignment]
-    return graphed
+    return scaled
 
 
 def _candidates(model: nn.Module, device: torch.device, cost: Cost) -> Iterator[Callable[[], Forward]]:
@@ -149,7 +138,7 @@ def fast_engine(exact: Engine, model: nn.Module, images: Tensor, labels: Tensor,
     for build in _candidates(model, images.device, cost):
         try:
             with warnings.catch_warnings(action="ignore"):
-                engine = exact.through(build())
+                engine = replace(exact.through(build()), tolerant=False)
             _, fast_margin, gradient = engine.gradient(images, lead)
         except Exception:  # anything can go wrong in copying a stranger's model
             continue
@@ -162,7 +151,7 @@ def fast_engine(exact: Engine, model: nn.Module, images: Tensor, labels: Tensor,
 
     forward, size = engine.forward, exact.meter.batch_size
     if cost.flops * passes >= COMPILE_FLOPS.get(images.device.type, float("inf")):
-        forward = FixedShapes(forward, _compiled, [size])
+        forward = FixedShapes(forward, compiled, [size])
     if images.is_cuda and passes >= GRAPH_PASSES:
-        forward = FixedShapes(forward, _graphed, [1 << power for power in range(size.bit_length())])
+        forward = FixedShapes(forward, graphed, [1 << power for power in range(size.bit_length())])
     return replace(engine, forward=forward, noise=exact.noise + 2 * error, original=exact)

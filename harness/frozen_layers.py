@@ -1,6 +1,5 @@
 """Stand-ins for layers whose input gradient torch computes slowly on a CPU. Their weights get no gradient."""
 
-import math
 from typing import Any
 
 import torch
@@ -23,7 +22,9 @@ class _OwnBackward(torch.autograd.Function):
 
 
 class _Frozen(nn.Module):
-    layer: nn.Module
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.layer = layer
 
     def forward(self, inputs: Tensor) -> Tensor:
         outputs: Tensor = _OwnBackward.apply(inputs, self) if inputs.requires_grad else self.layer(inputs)
@@ -33,13 +34,12 @@ class _Frozen(nn.Module):
 class FrozenNorm(_Frozen):
     """In eval mode BatchNorm's input gradient is one multiplication, but torch still sums over the batch."""
 
-    def __init__(self, layer: nn.BatchNorm2d, variance: Tensor) -> None:
-        super().__init__()
-        self.layer = layer
-        self.scale = ((layer.weight if layer.affine else 1) * (variance + layer.eps).rsqrt()).view(-1, 1, 1)
+    layer: nn.BatchNorm2d
 
     def input_gradient(self, gradient: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
-        return gradient * self.scale.to(gradient.dtype)
+        assert self.layer.running_var is not None
+        scale = (self.layer.weight if self.layer.affine else 1) * (self.layer.running_var + self.layer.eps).rsqrt()
+        return gradient * scale.view(-1, 1, 1).to(gradient.dtype)
 
 
 class ThinConv(_Frozen):
@@ -48,13 +48,7 @@ class ThinConv(_Frozen):
     The same gradient is an unstrided convolution to stride^2 times the channels, interleaved afterwards.
     """
 
-    def __init__(self, layer: nn.Conv2d) -> None:
-        super().__init__()
-        self.layer, self.stride, self.padding = layer, layer.stride[0], int(layer.padding[0])
-        self.taps = math.ceil(layer.kernel_size[0] / self.stride)
-        extra = self.taps * self.stride - layer.kernel_size[0]
-        phases = F.pixel_unshuffle(F.pad(layer.weight, (0, extra, 0, extra)), self.stride)
-        self.transposed = phases.flip(2, 3).transpose(0, 1).contiguous(memory_format=torch.channels_last)
+    layer: nn.Conv2d
 
     @staticmethod
     def suits(layer: nn.Conv2d) -> bool:
@@ -64,8 +58,10 @@ class ThinConv(_Frozen):
 
     def input_gradient(self, gradient: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
         count, channels, height, width = shape
-        stride, padding = self.stride, self.padding
-        phases = F.conv2d(gradient, self.transposed, padding=self.taps - 1)
+        stride, padding, size = self.layer.stride[0], int(self.layer.padding[0]), self.layer.kernel_size[0]
+        weight = F.pixel_unshuffle(F.pad(self.layer.weight, (0, -size % stride) * 2), stride)
+        weight = weight.flip(2, 3).transpose(0, 1).to(gradient.dtype, memory_format=torch.channels_last)
+        phases = F.conv2d(gradient, weight, padding=weight.shape[2] - 1)
         rows, columns = phases.shape[2] * stride, phases.shape[3] * stride
         # Images keep their planar layout, in which per-channel arithmetic is fast.
         layout = torch.contiguous_format if channels <= 4 else torch.channels_last
@@ -79,7 +75,7 @@ def speed_up_gradients(net: nn.Module) -> None:
     for name, layer in list(net.named_modules()):
         if layer._forward_hooks or layer._forward_pre_hooks:
             continue
-        if type(layer) is nn.BatchNorm2d and layer.running_var is not None:
-            net.set_submodule(name, FrozenNorm(layer, layer.running_var))
+        if type(layer) is nn.BatchNorm2d and layer.running_var is not None and not layer.training:
+            net.set_submodule(name, FrozenNorm(layer))
         elif type(layer) is nn.Conv2d and ThinConv.suits(layer):
             net.set_submodule(name, ThinConv(layer))

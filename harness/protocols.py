@@ -4,8 +4,6 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
-
 from harness.adaptive import adaptive
 from harness.attacks.apgd import apgd
 from harness.attacks.fab import fab
@@ -19,15 +17,18 @@ from harness.record import Audit
 from harness.run import Run
 
 APGD_CE = apgd(lambda labels, _: cross_entropy(labels))
+# In L1, runs from different starts end far apart, so more of them count as near the boundary.
+SPARSE_SLACK = 0.1
 
 
-def finished_in_float32(run: Run, name: str, attack: Attack, engine: Engine) -> int:
-    """Attack on the fast copy; but on the exact model wherever the margin is within the copy's error."""
-    if engine.original is None:
-        return run.attack(name, attack, engine)
-    everything = torch.arange(len(run.data))
-    broken = run.attack(name, attack, engine, everything[run.margins >= engine.noise])
-    return broken + run.attack(name, attack, engine.exact, everything[run.margins < engine.noise])
+def finished_in_float32(run: Run, name: str, attack: Attack, engine: Engine, slack: float = 0.0) -> int:
+    """Attack on the fast copy, then again on the exact model wherever the attack ended within the copy's error.
+
+    `slack` widens that band by a share of what the attack gained.
+    """
+    broken = run.attack(name, attack, engine)
+    band = (engine.noise if engine.original else 0) + slack * (run.clean_margins - run.latest_margins)
+    return broken + run.attack(name, attack, engine.exact, (run.latest_margins < band).nonzero().flatten())
 
 
 def autoattack(run: Run, engine: Engine, _: Forward | None) -> None:
@@ -37,7 +38,7 @@ def autoattack(run: Run, engine: Engine, _: Forward | None) -> None:
         return
     sparse = run.threat.norm == "L1"
     finished_in_float32(run, "apgd-ce", each_target(APGD_CE, restarts=5 if sparse else 1), engine)
-    finished_in_float32(run, "apgd-t", each_target(apgd(dlr), ranks=5 if sparse else 9), engine)
+    finished_in_float32(run, "apgd-t", each_target(apgd(dlr), ranks=5 if sparse else 9), engine, SPARSE_SLACK * sparse)
     finished_in_float32(run, "fab-t", each_target(fab, ranks=9), engine)
     # AutoAttack's own rule is 0.2 points; one example alone can be luck.
     if finished_in_float32(run, "square", each_target(square()), engine) > max(1, math.floor(0.002 * len(run.data))):

@@ -1,6 +1,7 @@
 """One evaluation's ledger. Protocols hand it attacks, which it shards, resumes and has judged."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
@@ -44,6 +45,7 @@ class Run:
     flags: list[str] = field(default_factory=list)
     adversarial: dict[int, Tensor] = field(default_factory=dict)
     stages: int = 0
+    repeats: Counter[str] = field(default_factory=Counter)
 
     def __post_init__(self) -> None:
         self.meter = self.judge.engine.meter
@@ -63,6 +65,7 @@ class Run:
         clean = self.collect("clean", torch.arange(len(self.data)), work)
         self.predictions, self.rivals, self.invalid = clean["predictions"], clean["rivals"], clean["invalid"]
         self.clean_margins, self.margins = clean["margins"], clean["margins"].clone()
+        self.latest_margins = self.margins.clone()  # as the last attack left them; `margins` are the least of all
         self.standing = self.predictions == self.data.labels
         self.broken_by = [None if correct else MISCLASSIFIED for correct in self.standing.tolist()]
 
@@ -105,16 +108,18 @@ class Run:
         """Attack the survivors, or those among the given examples. Returns how many fell."""
 
         def work(task: Task) -> Block:
-            points = attack(engine, task.fork(name))
+            points = attack(engine, task.fork(name, repeat))
             # A point that breaks the rules is judged as the clean image, and so breaks nothing.
             points = choose(task.ball.contains(points), points.nan_to_num(0, 0, 0), task.ball.center)
             verdict = self.judge(points, task.labels, task.draws)
             broken = verdict.predictions != task.labels
             return {"margins": verdict.margins, "broken": broken, "found": points[broken]}
 
+        repeat, self.repeats[name] = self.repeats[name], self.repeats[name] + 1
         before = len(self.adversarial)
         index = self.survivors if among is None else among[self.standing[among]]
         for block in self._sweep(name, index, work):
+            self.latest_margins[block["index"]] = block["margins"]
             self.margins[block["index"]] = torch.fmin(self.margins[block["index"]], block["margins"])
             for example, image in zip(block["index"][block["broken"]].tolist(), block["found"], strict=True):
                 self.standing[example], self.broken_by[example], self.adversarial[example] = False, name, image

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Literal, Self
 from uuid import uuid4
 
+from filelock import FileLock, Timeout
 from pydantic import BaseModel, ConfigDict
 
-from harness.errors import blamed_on
+from harness.errors import InputError, blamed_on
 
 
 @contextmanager
@@ -25,6 +26,21 @@ def replacing(path: Path) -> Iterator[Path]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def claim_folder(folder: Path) -> Iterator[None]:
+    """Create an output folder and hold it against other processes. A kill lets go of it."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file, and the output must be a folder")
+    with blamed_on(f"cannot write to {folder}"):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(folder / ".lock").acquire(timeout=0)
+        except Timeout:
+            raise InputError(f"another epsboard process is writing to {folder}") from None
+    with lock:
+        yield
 
 
 def write_text(path: Path, text: str) -> None:

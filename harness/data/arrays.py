@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from harness.errors import InputError, blamed_on
+from harness.record import DataInfo
 
 MAX_IMAGES = 200_000_000
 MAX_SIDE = 4096
@@ -72,6 +73,15 @@ class Data:
     @cached_property
     def sha256(self) -> str:
         return hashlib.sha256(repr(self.shape).encode() + self.digests.tobytes() + self.labels.numpy().tobytes()).hexdigest()
+
+    @property
+    def info(self) -> DataInfo:
+        return DataInfo(source=self.source, sha256=self.sha256, shape=self.shape, preprocessing=self.preprocessing)
+
+    def among(self, other: "Data") -> Tensor:
+        """Whether each image is also in `other`, pixel for pixel."""
+        mine, theirs = (data.digests.view(np.int64)[:, 0] for data in (self, other))
+        return torch.from_numpy(np.isin(mine, theirs))
 
 
 def _rows_per_block(pixels: Tensor) -> int:

@@ -1,0 +1,46 @@
+"""The description that is stored beside trained weights."""
+
+from pathlib import Path
+from typing import Literal
+
+from harness.record import DataInfo, Sha256
+from harness.storage import Document, Frozen
+from zoo.recipe import Recipe
+
+CARD_FILE = "model.json"
+WEIGHTS_FILE = "weights.safetensors"
+LOG_FILE = "log.csv"
+PRETRAINED = Path(__file__).parent / "pretrained"
+COLLAPSED = "catastrophic-overfitting"
+DIVERGED = "diverged"
+
+
+class ExtraData(Frozen):
+    kind: Literal["none", "synthetic", "real"] = "none"
+    images: int | None = None
+    note: str = ""
+
+    def __str__(self) -> str:
+        return self.kind + (f", {self.images:,} images" if self.images else "")
+
+
+class Card(Document):
+    recipe: Recipe
+    data: DataInfo
+    classes: int
+    extra_data: ExtraData
+    weights_sha256: Sha256
+    selected_epoch: int
+    alarms: list[str]
+    # Training steps and the making of a pool. The checks after each epoch are left out.
+    own_seconds: float
+    parent_seconds: float
+    environment: dict[str, str]
+
+    @property
+    def train_seconds(self) -> float:
+        return round(self.own_seconds + self.parent_seconds, 2)
+
+
+def pretrained_names() -> list[str]:
+    return sorted(path.parent.name for path in PRETRAINED.glob(f"*/{CARD_FILE}"))

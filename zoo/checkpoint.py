@@ -1,0 +1,32 @@
+"""The state from which a killed run goes on."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from harness.errors import InputError
+from harness.storage import replacing
+from harness.torch_files import load_torch_file
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    identity: str  # of the run; state from any other is refused
+
+    def read(self) -> dict[str, Any] | None:
+        if not self.path.exists():
+            return None
+        saved = load_torch_file(self.path)
+        if (saved.get("format"), saved.get("identity")) != (FORMAT, self.identity):
+            raise InputError(f"{self.path} is the state of a run with other settings or data; choose another output folder")
+        state: dict[str, Any] = saved["state"]
+        return state
+
+    def write(self, state: dict[str, Any]) -> None:
+        with replacing(self.path) as draft:
+            torch.save({"format": FORMAT, "identity": self.identity, "state": state}, draft)

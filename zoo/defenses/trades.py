@@ -1,0 +1,37 @@
+"""TRADES (Zhang et al., 2019): CE(z(x), y) + beta KL(p(x) || p(x')), with x' maximizing that KL."""
+
+from typing import Literal
+
+from torch import Tensor
+from torch.nn import functional as F
+
+from harness.objectives import cross_entropy, kl
+from zoo.batches import Batch
+from zoo.defense import Defense, near
+from zoo.network import Network
+
+
+def trades_attack(defense: Defense, net: Network, batch: Batch, start: Tensor) -> Tensor:
+    engine = defense.frozen(net)
+    clean = engine.logits(batch.images)
+    return defense.attack(lambda logits: kl(clean, logits), batch.ball, start, engine)
+
+
+def trades_loss(clean: Tensor, perturbed: Tensor, targets: Tensor, beta: float) -> Tensor:
+    return F.cross_entropy(clean, targets) + beta * kl(clean, perturbed).mean()
+
+
+class Trades(Defense):
+    beta: float = 6.0
+    start: Literal["near", "uniform"] = "near"
+    # Rebuffi et al. attack KL(mixed label || p(x')), which has cross-entropy's gradient.
+    attack_labels: bool = False
+
+    def perturb(self, batch: Batch) -> Tensor:
+        start = near(batch) if self.start == "near" else batch.ball.sample(batch.draws)
+        if self.attack_labels:
+            return self.attack(cross_entropy(batch.targets), batch.ball, start)
+        return trades_attack(self, self.net, batch, start)
+
+    def loss(self, batch: Batch, adversarial: Tensor) -> Tensor:
+        return trades_loss(self.net(batch.images), self.net(adversarial), batch.targets, self.beta)

@@ -1,0 +1,30 @@
+"""YOPO-m-n (Zhang et al., 2019): after each of m full passes, n ascent steps through the first layer alone.
+
+With h the first layer and q = dCE/dh, those steps maximize <sg q, h(x')>. One update follows all m passes.
+"""
+
+from pydantic import PositiveInt
+from torch.nn import functional as F
+
+from harness.attacks.pgd import ascend
+from zoo.batches import Batch
+from zoo.defense import Defense
+from zoo.updates import Updates
+
+
+class Yopo(Defense):
+    passes: PositiveInt = 5
+    inner_steps: PositiveInt = 3
+    alpha: float = 0.25
+
+    def step(self, batch: Batch, updates: Updates) -> None:
+        stem, body, frozen_stem = self.net.split()
+        adversarial = batch.ball.sample(batch.draws)
+        for remaining in reversed(range(self.passes)):
+            hidden = self.net.through(stem, adversarial)
+            hidden.retain_grad()
+            updates.backward(F.cross_entropy(self.net.logits_through(body, hidden), batch.targets))
+            if remaining:
+                assert hidden.grad is not None
+                adversarial = ascend(frozen_stem, batch.ball, hidden.grad.mul, adversarial, self.inner_steps, self.alpha)
+        updates.update()

@@ -1,0 +1,84 @@
+"""Extra images, mixed into every batch at a fixed share."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from harness.cluster import Cluster
+from harness.data import Data, as_pixels
+from harness.data.arrays import IMAGE_KEYS, LABEL_KEYS, as_labels, find_key
+from harness.data.sources import read_arrays
+from harness.errors import InputError, blamed_on
+from zoo.card import ExtraData
+from zoo.generation import generate, predict
+from zoo.recipe import Recipe
+
+SCREEN_BLOCK = 100_000
+
+
+@dataclass(frozen=True)
+class Pool:
+    data: Data  # stays where it is, on disk if it is large
+    usable: Tensor
+    description: ExtraData
+    seconds: float = 0.0
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def draw(self, count: int, generator: torch.Generator, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+        """Positions, pixels and labels."""
+        index = self.usable[torch.randint(len(self.usable), (count,), generator=generator)]
+        pixels = self.data.pixels[index].contiguous()
+        return index.to(device), pixels.to(device, non_blocking=True), self.data.labels[index].to(device)
+
+
+def pseudo_labelled(pixels: Tensor, labeller: nn.Module) -> Data:
+    unlabelled = Data(pixels, torch.zeros(len(pixels), dtype=torch.long))
+    return Data(pixels, predict(labeller, unlabelled)[1])
+
+
+def read_pool(path: Path, like: Data, classes: int, labeller: nn.Module | None) -> Data:
+    """An npz file with `image` and, unless a labeller is given, `label`."""
+    stored = read_arrays(path)
+    with blamed_on(f"cannot read the pool {path}"):
+        pixels = as_pixels(stored[find_key(stored, IMAGE_KEYS)] if isinstance(stored, Mapping) else stored)
+        if pixels.shape[1:] != like.shape:
+            raise InputError(f"the pool's images have shape {tuple(pixels.shape[1:])}, but the training images {like.shape}")
+        if labeller:
+            return pseudo_labelled(pixels, labeller)
+        labels = as_labels(stored[find_key(stored, LABEL_KEYS)], len(pixels))
+    if labels.max() >= classes:
+        raise InputError(f"the pool has label {int(labels.max())}, but the training data has {classes} classes")
+    return Data(pixels, labels)
+
+
+def screened(pool: Data, reserved: Sequence[Data]) -> Tensor:
+    """The positions of the pool's images that are in no validation or test set."""
+    blocks = (pool[start : start + SCREEN_BLOCK] for start in range(0, len(pool), SCREEN_BLOCK))
+    leaked = torch.cat([torch.stack([block.among(data) for data in reserved]).any(0) for block in blocks])
+    if leaked.all():
+        raise InputError("every image of the pool is a test or validation image")
+    return (~leaked).nonzero().flatten()
+
+
+def make_pool(recipe: Recipe, labelled: Data, held_back: Data, reserved: Sequence[Data], labeller: nn.Module | None, classes: int, folder: Path, cluster: Cluster) -> Pool | None:
+    if not recipe.pool_share:
+        return None
+    if recipe.pool:
+        data = read_pool(Path(recipe.pool).expanduser(), labelled, classes, labeller)
+        usable = screened(data, reserved)
+        return Pool(data, usable, ExtraData(kind=recipe.pool_kind, images=len(usable), note=Path(recipe.pool).name))
+    if labeller is None:
+        raise InputError("generated or held-back images need a labeller, such as labeller=plain")
+    if recipe.generator:
+        made = generate(recipe.generator, recipe.pool_size, labelled, labeller, folder, recipe.generator_steps, recipe.seed, cluster)
+        data = read_pool(made.path, labelled, classes, None)
+        usable = screened(data, reserved)
+        return Pool(data, usable, ExtraData(kind="synthetic", images=len(usable), note=made.note), made.seconds)
+    data = pseudo_labelled(held_back.pixels, labeller)
+    note = f"no outside images: {len(data):,} training images had their labels held back, and were model-labelled"
+    return Pool(data, screened(data, reserved), ExtraData(note=note))

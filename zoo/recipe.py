@@ -1,0 +1,108 @@
+"""Everything that determines a training run."""
+
+import math
+from itertools import pairwise
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from harness.storage import Frozen
+from harness.threat import Threat, parse_eps
+
+Share = Annotated[float, Field(ge=0, lt=1)]
+# (progress from 0 to 1, share of the peak learning rate)
+Schedule = tuple[tuple[float, float], ...]
+
+
+class Recipe(Frozen):
+    name: str
+    scale: str
+    seed: int = 0
+
+    defense: str
+    settings: dict[str, Any] = Field(default_factory=dict)  # the defense's own
+    norm: str = "Linf"
+    eps: Annotated[float, BeforeValidator(parse_eps)]
+    attack_steps: PositiveInt = 10
+    attack_step_size: PositiveFloat = 0.25  # in radii
+    attack_adam: float = 0.0  # above 0, the attack takes Adam steps at this rate
+    attack_statistics: Literal["running", "batch"] = "running"  # BatchNorm's; attacks never update them
+
+    architecture: str
+    activation: str = "relu"
+    phases: NonNegativeInt = 0  # phase-shifted heads
+    parents: tuple[str, ...] = ()
+    start_from: str | None = None
+
+    epochs: NonNegativeInt
+    epoch_size: PositiveInt | None = None  # examples; by default as many as the training set has
+    batch_size: PositiveInt = 128
+    optimizer: Literal["sgd", "nesterov", "adam"] = "sgd"
+    lr: float = Field(ge=0)
+    schedule: Schedule = Field(min_length=2)
+    cosine: bool = False  # falling parts of the schedule follow a cosine
+    weight_decay: float = Field(5e-4, ge=0)
+    decay_norms: bool = True
+    clip: PositiveFloat | None = None
+    averaging: Share = 0.0
+    mixed_precision: bool = True
+    compile: bool = True  # on CUDA
+
+    crop: NonNegativeInt = 4
+    flip: bool = True
+    mix: Literal["mixup", "cutmix", "cutout"] | None = None
+    label_smoothing: Share = 0.0
+    train_size: PositiveInt | None = None
+    held_back: Share = 0.0  # share of the training set whose labels are not used
+
+    pool: str | None = None  # an npz file
+    pool_kind: Literal["real", "synthetic"] = "real"  # of that file
+    pool_share: Share = 0.0
+    generator: Literal["ddpm", "edm"] | None = None  # makes the pool where no file is given
+    pool_size: PositiveInt = 1000
+    generator_steps: PositiveInt = 1000
+    labeller: str | None = None
+
+    validation: PositiveInt = 1000
+    monitor: PositiveInt = 256  # examples of each split that are attacked after each epoch
+    select: Literal["best", "last"] = "best"
+    stop_on_collapse: bool = False
+    certify: bool = False
+    half_weights: bool = False
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        _ = self.threat
+        if self.pool_share and not (self.pool or self.generator or self.held_back):
+            raise ValueError("pool_share needs a pool, a generator or held_back labels")
+        if self.pool and not self.pool_share:
+            raise ValueError("a pool needs a pool_share above 0")
+        return self
+
+    @property
+    def threat(self) -> Threat:
+        return Threat.parse(self.norm, self.eps)
+
+    @property
+    def needs(self) -> list[str]:
+        """The recipes that must be trained first."""
+        labeller = self.labeller if self.pool_share else None
+        return [name for name in dict.fromkeys((*self.parents, self.start_from, labeller)) if name]
+
+    def learning_rate(self, progress: float) -> float:
+        for (start, first), (end, last) in pairwise(self.schedule):
+            if start <= progress < end:
+                along = (progress - start) / (end - start)
+                if self.cosine and last < first:
+                    along = (1 - math.cos(math.pi * along)) / 2
+                return self.lr * (first + (last - first) * along)
+        return self.lr * self.schedule[-1][1]
+
+
+def peak_at(progress: float) -> Schedule:
+    return (0, 0), (progress, 1), (1, 0)
+
+
+def drops_at(epochs: int, *drops: float, by: float = 0.1) -> Schedule:
+    edges = (0, *(epoch / epochs for epoch in drops), 1)
+    return tuple((edge, by**level) for level, span in enumerate(pairwise(edges)) for edge in span)
