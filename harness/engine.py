@@ -36,6 +36,8 @@ class Engine:
     repeats: int = 1
     # Whether a failed backward pass counts as a zero gradient: only for a stranger's model, which the probes then flag.
     tolerant: bool = False
+    # Copies of `forward` that may run at the same time.
+    lanes: tuple[Forward, ...] = ()
     # Set where `forward` is a faster, less exact copy.
     original: "Engine | None" = None
 
@@ -44,7 +46,7 @@ class Engine:
         return self.original or self
 
     def through(self, forward: Forward, noise: float = 0.0) -> "Engine":
-        return replace(self, forward=forward, noise=noise, original=None)
+        return replace(self, forward=forward, noise=noise, original=None, lanes=())
 
     def outputs(self, points: Tensor) -> Tensor:
         """One pass, just as the model answers."""

@@ -1,5 +1,6 @@
 """`evaluate`: from a model and data to a verified result."""
 
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -80,7 +81,7 @@ def evaluate(
             facts = identifying_facts(info.sha256, data.sha256, threat, protocol, PROTOCOL_VERSIONS[protocol], seed)
             facts["set of options"] = f"{fingerprint(replay)} {surrogate and weights_sha256(surrogate)} {certify}"
             run.cluster.from_leader(lambda: _claim(Path(out), run, facts, overwrite, stack))
-        guide = None if surrogate is None else _forward(stack.enter_context(borrowed(surrogate, run.device)))
+        guide = None if surrogate is None else forward_of(stack.enter_context(borrowed(surrogate, run.device)))
 
         engine = search_engine(run, net, cost, plan.passes)
         if replay is not None:
@@ -97,9 +98,15 @@ def evaluate(
         return result
 
 
-def _forward(net: nn.Module) -> Forward:
-    # A copy of the input, in case the model normalizes it in place.
-    return lambda images: as_logits(net(images.clone()))
+def forward_of(net: nn.Module) -> Forward:
+    one_at_a_time = threading.Lock()
+
+    def forward(images: Tensor) -> Tensor:
+        with one_at_a_time:
+            # A copy of the input, in case the model normalizes it in place.
+            return as_logits(net(images.clone()))
+
+    return forward
 
 
 @contextmanager
@@ -122,7 +129,7 @@ def prepared(
     keep_freed_memory()
     with borrowed(model, place) as net:
         seed_globally(seed, place)
-        engine = Engine(_forward(net), Meter(batch_size=1), tolerant=True)
+        engine = Engine(forward_of(net), Meter(batch_size=1), tolerant=True)
         few = data.images(data.keys.argsort(stable=True)[:4], place)
         classes = preflight.count_classes(engine, few[:1], data)
         cost = cost_per_image(engine, few[:1])
@@ -147,7 +154,7 @@ def search_engine(run: Run, net: nn.Module, cost: Cost, passes: int) -> Engine:
     run.flag(*probe(exact, sample, run.judge.random))
     if run.masked or not passes:
         return run.averaged(exact, sample.ball.center)
-    return fast_engine(exact, net, sample.ball.center, sample.labels, cost, passes * len(run.survivors))
+    return fast_engine(exact, net, sample.ball.center, sample.labels, cost, len(run.survivors), passes)
 
 
 def _certify(run: Run, net: nn.Module) -> Tensor:

@@ -18,6 +18,7 @@ from harness.engine import Engine, Forward
 from harness.fixed_shapes import FixedShapes, compiled, graphed
 from harness.frozen_layers import speed_up_gradients
 from harness.hardware import fast_dtype
+from harness.lanes import LANES, lanes_pay
 from harness.objectives import margin
 from harness.rows import TINY, per_row
 from harness.subject import as_logits
@@ -27,7 +28,8 @@ LOW_PRECISION_FLOPS = 1e6
 # Jobs of fewer FLOPs end before compilation has paid for itself.
 COMPILE_FLOPS = {"cpu": 3e14, "cuda": 3e16}
 GRAPH_PASSES = 2e5
-CPU_ACTIVATIONS = 6e6  # values per batch: about what a last-level cache holds
+LANE_PASSES = 1000  # per example; a short search has too many small batches, where threads only contend
+CPU_ACTIVATIONS = 1.2e7  # values per batch: about what a last-level cache holds
 MIN_COSINE = 0.9
 
 
@@ -58,7 +60,7 @@ def fitting_batch_size(cost: Cost, device: torch.device) -> int:
         # About 32 bytes per activation are kept for the backward pass; use a quarter of the card.
         low, high, fits = 8, 2048, torch.cuda.get_device_properties(device).total_memory / 128 / cost.activations
     else:
-        low, high, fits = 16, 256, CPU_ACTIVATIONS / cost.activations
+        low, high, fits = 16, 512, CPU_ACTIVATIONS / cost.activations
     return 1 << (int(min(max(fits, low), high)).bit_length() - 1)
 
 
@@ -82,7 +84,7 @@ class _Float32(_Whole):
 def _copy(model: nn.Module, device: torch.device, dtype: torch.dtype, rewrite: bool) -> Forward:
     net: nn.Module = copy.deepcopy(_Whole(model)).eval().requires_grad_(False)
     if rewrite and any(isinstance(layer, nn.BatchNorm2d) for layer in net.modules()):
-        with suppress(Exception):  # not every model can be traced
+        with suppress(Exception), warnings.catch_warnings(action="ignore"):  # not every model can be traced
             net = fuse(net).requires_grad_(False)
     layers = {name: layer for name, layer in net.named_modules() if isinstance(layer, nn.Conv2d | nn.Linear)}
     if dtype != torch.float32 and layers and isinstance(layers[last := next(reversed(layers))], nn.Linear):
@@ -128,8 +130,8 @@ def _candidates(model: nn.Module, device: torch.device, cost: Cost) -> Iterator[
             yield partial(_copy, model, device, precision, rewrite)
 
 
-def fast_engine(exact: Engine, model: nn.Module, images: Tensor, labels: Tensor, cost: Cost, passes: int) -> Engine:
-    """The fastest engine that agrees with `exact` on the images, for a job of about `passes` passes."""
+def fast_engine(exact: Engine, model: nn.Module, images: Tensor, labels: Tensor, cost: Cost, examples: int, passes_each: int) -> Engine:
+    """The fastest engine that agrees with `exact` on the images, for a job of the given size."""
 
     def lead(logits: Tensor) -> Tensor:
         return margin(logits, labels)
@@ -137,8 +139,7 @@ def fast_engine(exact: Engine, model: nn.Module, images: Tensor, labels: Tensor,
     _, true_margin, true_gradient = exact.gradient(images, lead)
     for build in _candidates(model, images.device, cost):
         try:
-            with warnings.catch_warnings(action="ignore"):
-                engine = replace(exact.through(build()), tolerant=False)
+            engine = replace(exact.through(build()), tolerant=False)
             _, fast_margin, gradient = engine.gradient(images, lead)
         except Exception:  # anything can go wrong in copying a stranger's model
             continue
@@ -149,9 +150,12 @@ def fast_engine(exact: Engine, model: nn.Module, images: Tensor, labels: Tensor,
     else:
         return exact
 
-    forward, size = engine.forward, exact.meter.batch_size
+    forward, size, passes = engine.forward, exact.meter.batch_size, examples * passes_each
     if cost.flops * passes >= COMPILE_FLOPS.get(images.device.type, float("inf")):
         forward = FixedShapes(forward, compiled, [size])
+    elif lanes_pay(images.device) and passes_each >= LANE_PASSES:
+        # A copy each, since a model may keep state between its layers.
+        engine = replace(engine, lanes=(forward, *(build() for _ in range(LANES - 1))))
     if images.is_cuda and passes >= GRAPH_PASSES:
         forward = FixedShapes(forward, graphed, [1 << power for power in range(size.bit_length())])
     return replace(engine, forward=forward, noise=exact.noise + 2 * error, original=exact)

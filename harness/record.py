@@ -1,6 +1,7 @@
 """What an evaluation found, in the form in which it is stored."""
 
 import math
+from pathlib import PurePath
 from typing import TYPE_CHECKING, Annotated, Self
 
 import numpy as np
@@ -50,6 +51,11 @@ class DataInfo(Frozen):
     sha256: Sha256
     shape: tuple[int, int, int]
     preprocessing: str
+    image_size: int | None = None
+
+    @property
+    def name(self) -> str:
+        return PurePath(self.source).name
 
 
 class Audit(Frozen):

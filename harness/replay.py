@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor
 
 from harness.attacks.task import Task
 from harness.data import as_pixels, as_unit_range
+from harness.data.arrays import IMAGE_KEYS, find_key
+from harness.data.sources import read_arrays
 from harness.engine import Engine
 from harness.errors import InputError
 from harness.rows import choose
@@ -20,6 +23,13 @@ Replay = Tensor | np.ndarray | Mapping[int, Tensor]
 
 def by_position(replay: Replay) -> Mapping[int, Tensor]:
     return replay if isinstance(replay, Mapping) else dict(enumerate(as_pixels(replay)))
+
+
+def read_images(path: Path) -> Tensor:
+    stored = read_arrays(path)
+    if isinstance(stored, Mapping):
+        stored = stored[next(iter(stored)) if len(stored) == 1 else find_key(stored, ("adversarial", "x_adv", "adv", *IMAGE_KEYS))]
+    return as_pixels(stored)
 
 
 def fingerprint(replay: Replay | None) -> str:

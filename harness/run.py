@@ -17,6 +17,7 @@ from harness.engine import Engine
 from harness.hardware import out_of_memory
 from harness.journal import Block, Journal
 from harness.judge import Judge
+from harness.lanes import in_lanes
 from harness.objectives import without
 from harness.probes import jitter
 from harness.progress import progress
@@ -108,7 +109,7 @@ class Run:
         """Attack the survivors, or those among the given examples. Returns how many fell."""
 
         def work(task: Task) -> Block:
-            points = attack(engine, task.fork(name, repeat))
+            points = in_lanes(engine, len(task), lambda lane, rows: attack(lane, task[rows].fork(name, repeat)))
             # A point that breaks the rules is judged as the clean image, and so breaks nothing.
             points = choose(task.ball.contains(points), points.nan_to_num(0, 0, 0), task.ball.center)
             verdict = self.judge(points, task.labels, task.draws)

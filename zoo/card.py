@@ -44,3 +44,9 @@ class Card(Document):
 
 def pretrained_names() -> list[str]:
     return sorted(path.parent.name for path in PRETRAINED.glob(f"*/{CARD_FILE}"))
+
+
+def trained_folder(name: str) -> Path | None:
+    """The folder that `train` wrote, or that holds a zoo entry."""
+    folders = [Path(name).expanduser(), *([PRETRAINED / name] if name in pretrained_names() else [])]
+    return next((folder for folder in folders if (folder / CARD_FILE).is_file()), None)

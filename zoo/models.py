@@ -9,7 +9,7 @@ from torch import nn
 from harness.errors import InputError, blamed_on, unknown
 from harness.layers import Normalize
 from zoo import architectures
-from zoo.card import CARD_FILE, PRETRAINED, WEIGHTS_FILE, Card, pretrained_names
+from zoo.card import CARD_FILE, WEIGHTS_FILE, Card, pretrained_names, trained_folder
 from zoo.downloads import fetch
 from zoo.recipes import METHODS
 from zoo.robustbench_zoo import load_robustbench
@@ -24,12 +24,6 @@ Statistics = tuple[tuple[float, ...], tuple[float, ...]]
 class Loaded:
     model: nn.Module
     weights: Path | None
-
-
-def trained_folder(name: str) -> Path | None:
-    """The folder that `train` wrote, or that holds a zoo entry."""
-    folders = [Path(name).expanduser(), *([PRETRAINED / name] if name in pretrained_names() else [])]
-    return next((folder for folder in folders if (folder / CARD_FILE).is_file()), None)
 
 
 def load(name: str | Path) -> nn.Module:

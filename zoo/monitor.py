@@ -18,29 +18,28 @@ from zoo.network import Network
 
 STEPS = 10
 BATCH_SIZE = 250
-COLLAPSE_POINTS = 0.2
+COLLAPSE_GAP = 0.25
 
 Row = dict[str, float]
 
 
-def accuracies(net: Network, data: Data, threat: Threat) -> tuple[float, float]:
-    """Clean and PGD-10 accuracy: a guide for training, never a result."""
-    engine, device, clean, robust = net.frozen(statistics="running"), device_of(net), 0, 0
+def accuracies(net: Network, data: Data, threat: Threat) -> Row:
+    """Clean, FGSM and PGD-10 accuracy: a guide for training, never a result."""
+    engine, device = net.frozen(statistics="running"), device_of(net)
+    counts = torch.zeros(3, device=device)
     for index in torch.arange(len(data)).split(BATCH_SIZE):
         ball, labels = BALLS[threat.norm](data.images(index, device), threat.eps), data.labels[index].to(device)
-        start = ball.sample(Draws(data.keys[index].to(device)))
-        correct = engine.logits(ball.center).argmax(1) == labels
-        attacked = ascend(engine, ball, cross_entropy(labels), start, STEPS, 0.25)
-        clean += int(correct.sum())
-        robust += int((correct & (engine.logits(attacked).argmax(1) == labels)).sum())
-    return clean / len(data), robust / len(data)
+        start, objective = ball.sample(Draws(data.keys[index].to(device))), cross_entropy(labels)
+        points = ball.center, ascend(engine, ball, objective, ball.center, 1, 1), ascend(engine, ball, objective, start, STEPS, 0.25)
+        correct = torch.stack([engine.logits(images).argmax(1) == labels for images in points])
+        counts += (correct & correct[0]).sum(1)
+    return {attack: round(count / len(data), 5) for attack, count in zip(("clean", "fgsm", "pgd"), counts.tolist(), strict=True)}
 
 
 def collapsed(log: list[Row]) -> bool:
-    """Catastrophic overfitting: PGD accuracy on training data falls far below its peak, while clean accuracy holds."""
-    peak, last = max(log, key=lambda row: row["train_pgd"]), log[-1]
-    fell = peak["train_pgd"] - last["train_pgd"] > min(COLLAPSE_POINTS, max(0.12, 0.7 * peak["train_pgd"]))
-    return fell and last["train_clean"] > peak["train_clean"] - 0.1
+    """Catastrophic overfitting: PGD accuracy on training data falls far below both its peak and FGSM accuracy."""
+    peak, last = max(row["train_pgd"] for row in log), log[-1]
+    return last["train_pgd"] < peak / 2 and last["train_fgsm"] - last["train_pgd"] > COLLAPSE_GAP
 
 
 @contextmanager

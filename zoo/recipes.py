@@ -31,7 +31,7 @@ FAMILIES = (REGULARIZATION, ENSEMBLES, DATA, EFFICIENT, OTHER, CERTIFIED, BASELI
 class Method:
     title: str
     family: str | None  # None for a recipe that only serves others
-    paper: str
+    citation: str
     always: Settings
     # Keyed by scale; "short" is every scale but `paper`.
     scales: dict[str, Settings] = field(default_factory=dict)
@@ -39,8 +39,8 @@ class Method:
     length: float = 1.0
 
 
-def _method(title: str, family: str | None, paper: str, always: Settings, length: float = 1.0, **scales: Settings) -> Method:
-    return Method(title, family, paper, always, scales, length)
+def _method(title: str, family: str | None, citation: str, always: Settings, length: float = 1.0, **scales: Settings) -> Method:
+    return Method(title, family, citation, always, scales, length)
 
 
 _MADRY = dict(architecture="wrn-34-10", epochs=205, schedule=drops_at(205, 102.5, 153.75), weight_decay=2e-4, attack_statistics="batch")

@@ -96,9 +96,9 @@ class Trainer:
 
         def measure() -> tuple[int, Row]:
             scores = [accuracies(net, self.validation, threat) for net in self.candidates]
-            choice = max(range(len(scores)), key=lambda place: scores[place][::-1])
-            values = (*accuracies(self.candidates[choice], self.watched, threat), *scores[choice])
-            return choice, dict(zip(("train_clean", "train_pgd", "validation_clean", "validation_pgd"), values, strict=True))
+            choice = max(range(len(scores)), key=lambda place: (scores[place]["pgd"], scores[place]["clean"]))
+            splits = {"train": accuracies(self.candidates[choice], self.watched, threat), "validation": scores[choice]}
+            return choice, {f"{split}_{attack}": value for split, row in splits.items() for attack, value in row.items()}
 
         choice, measured = self.cluster.from_leader(measure)
         row = {"epoch": len(history.log) + 1, "seconds": round(history.seconds, 2), "loss": round(loss, 5)} | measured

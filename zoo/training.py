@@ -71,7 +71,11 @@ def train(
     recipe, cluster = recipes.recipe(name, scale, settings), cluster or Cluster.join()
     folder = Path(out or f"runs/{scale}/{recipe.name}")
     if not isinstance(data, Data):
-        data = load_data(data or recipes.DEFAULT_DATA[scale], "train")
+        source = data or recipes.DEFAULT_DATA[scale]
+        data = load_data(source, "train")
+        if recipe.pool and test is None:
+            test = load_data(source, "test")
+            test = None if test.sha256 == data.sha256 else test  # a file with no splits
     recipe.threat.check_fits(data.pixels[0].numel())
     defense_class(recipe.defense).check(recipe)
     with ExitStack() as stack:
@@ -80,11 +84,20 @@ def train(
         parents = {}
         for parent in recipe.needs:
             place = (parents_in or folder / "parents") / parent
-            inherited = recipes.parent_overrides(recipe, parent, settings or {})
-            train(parent, scale, data, place, settings=inherited, parents_in=place.parent, overwrite=overwrite, cluster=cluster)
+            if not cluster.from_leader(partial(_serves, place, recipe, data, trusted=parents_in is not None)):
+                inherited = recipes.parent_overrides(recipe, parent, settings or {})
+                train(parent, scale, data, place, settings=inherited, parents_in=place.parent, overwrite=overwrite, cluster=cluster)
             parents[parent] = place
         with own_generators(best_device()), torch.enable_grad():
             return _train(recipe, data, test, folder, parents, cluster)
+
+
+def _serves(parent: Path, child: Recipe, data: Data, trusted: bool) -> bool:
+    """Whether a finished row in a shared folder can be built on as it is, without taking its lock."""
+    if not trusted or not (parent / CARD_FILE).exists():
+        return False
+    card = Card.read(parent / CARD_FILE)
+    return card.data.sha256 == data.sha256 and (card.recipe.scale, card.recipe.seed) == (child.scale, child.seed)
 
 
 def _claim(folder: Path, recipe: Recipe, data: Data, overwrite: bool, stack: ExitStack) -> Card | None:

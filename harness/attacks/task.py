@@ -26,8 +26,9 @@ class Task:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, rows: Tensor) -> "Task":
-        return Task(self.ball[rows], self.labels[rows], self.draws[rows], self.rivals[rows], self.index[rows.cpu()], self.seed)
+    def __getitem__(self, rows: Tensor | slice) -> "Task":
+        index = self.index[rows if isinstance(rows, slice) else rows.cpu()]
+        return Task(self.ball[rows], self.labels[rows], self.draws[rows], self.rivals[rows], index, self.seed)
 
     def fork(self, *purpose: object) -> "Task":
         return replace(self, draws=self.draws.fork(*purpose))

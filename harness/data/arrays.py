@@ -28,13 +28,17 @@ def as_unit_range(pixels: Tensor) -> Tensor:
     return pixels.float().div_(255) if pixels.dtype == torch.uint8 else pixels.float().clamp(0, 1)
 
 
+def size_before_crop(size: int) -> int:
+    return round(size * 256 / 224)
+
+
 @dataclass(frozen=True, eq=False)
 class Data:
     pixels: Tensor  # NCHW; uint8, or floats in [0, 1]; perhaps mapped from a file
     labels: Tensor
     source: str = "arrays"
     classes: int | None = None
-    preprocessing: str = "none"
+    image_size: int | None = None  # to which pictures were resized and cropped
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -76,7 +80,9 @@ class Data:
 
     @property
     def info(self) -> DataInfo:
-        return DataInfo(source=self.source, sha256=self.sha256, shape=self.shape, preprocessing=self.preprocessing)
+        size = self.image_size
+        preprocessing = f"shorter side resized to {size_before_crop(size)} (bilinear), centre crop of {size}" if size else "none"
+        return DataInfo(source=self.source, sha256=self.sha256, shape=self.shape, preprocessing=preprocessing, image_size=size)
 
     def among(self, other: "Data") -> Tensor:
         """Whether each image is also in `other`, pixel for pixel."""

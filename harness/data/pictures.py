@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from harness.data.arrays import IMAGE_KEYS, LABEL_KEYS, Data, check_size, find_key, from_batches
+from harness.data.arrays import IMAGE_KEYS, LABEL_KEYS, Data, check_size, find_key, from_batches, size_before_crop
 from harness.errors import InputError, blamed_on
 
 SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
@@ -28,12 +28,8 @@ def _decode(source: Path | io.BytesIO, size: int | None) -> np.ndarray:
     if size:
         from torchvision.transforms.functional import center_crop, resize
 
-        picture = center_crop(resize(picture, _resized(size)), size)
+        picture = center_crop(resize(picture, size_before_crop(size)), size)
     return np.atleast_3d(np.asarray(picture)).transpose(2, 0, 1)
-
-
-def _resized(size: int) -> int:
-    return round(size * 256 / 224)
 
 
 def _batches(pictures: Iterable[Picture], size: int | None, grey: bool) -> Iterator[tuple[np.ndarray, list[int]]]:
@@ -66,8 +62,7 @@ def _from_pictures(pictures: Callable[[], Iterable[Picture]], size: int | None, 
 
     # Colour sets such as ImageNet hold a few grey pictures.
     grey = all(map(is_grey, pictures()))
-    preprocessing = f"shorter side resized to {_resized(size)} (bilinear), centre crop of {size}" if size else "none"
-    return from_batches(_batches(pictures(), size, grey), classes=classes, preprocessing=preprocessing)
+    return from_batches(_batches(pictures(), size, grey), classes=classes, image_size=size)
 
 
 def read_class_folders(root: Path, size: int | None, n: int | None) -> Data:

@@ -15,6 +15,7 @@ from harness.data.arrays import IMAGE_KEYS, LABEL_KEYS, MAX_SIDE, Data, check_si
 from harness.data.archive import MappedArchive
 from harness.data.pictures import read_class_folders, read_parquet
 from harness.errors import InputError, blamed_on
+from harness.record import Record
 from harness.storage import cache_folder
 from harness.torch_files import check_file, load_torch_file
 
@@ -49,9 +50,19 @@ def load_data(source: str | Path, split: Split = "test", n: int | None = None, i
             data = _file(path, split, n, image_size)
         else:
             raise InputError(f"no such data: {source} is neither a file, a folder nor one of {', '.join(NAMES)}")
-    if image_size and data.preprocessing == "none":
+    if image_size and not data.image_size:
         raise InputError(f"--image-size resizes picture files, but {source} holds arrays")
     return replace(data, source=str(source), classes=data.classes or _evident_classes(data)).head(n)
+
+
+def data_of(record: Record, source: str | Path | Data | None = None) -> Data:
+    """The very examples that a record was measured on, from where it found them or from another source."""
+    info = record.data
+    data = source if isinstance(source, Data) else load_data(source or info.source, "test", record.n, info.image_size)
+    data = data.head(record.n)
+    if data.sha256 != info.sha256:
+        raise InputError(f"the first {record.n} examples of {data.source} are not those that were measured, from {info.source}")
+    return replace(data, classes=record.model.classes)
 
 
 def _evident_classes(data: Data) -> int | None:

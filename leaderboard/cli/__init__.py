@@ -1,0 +1,46 @@
+"""The `epsboard` command. Commands import torch only once they run."""
+
+import sys
+import traceback
+
+import typer
+
+from harness.errors import InputError, summary
+from leaderboard.cli import entries, measuring, publishing, training
+
+BAD_INPUT = 2
+CRASH = 3
+
+app = typer.Typer(
+    help="Train defenses, measure adversarial robustness, and publish the results.",
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+for command in (
+    training.reproduce, training.train, training.generate,
+    measuring.evaluate, measuring.diagnose, measuring.check,
+    entries.submit, entries.verify, entries.merge,
+    publishing.site, publishing.export,
+):  # fmt: skip
+    app.command()(command)
+app.command("list")(publishing.list_names)
+
+
+def run(arguments: list[str]) -> int:
+    """The exit status."""
+    try:
+        return int(app(arguments or ["--help"], prog_name="epsboard", standalone_mode=False) or 0)
+    except (KeyboardInterrupt, typer.Abort):
+        return 130
+    except Exception as error:
+        usage = getattr(error, "format_message", None)
+        if not usage and not isinstance(error, InputError | OSError):
+            traceback.print_exc()
+            return CRASH  # not 1, which CI would read as a regression
+        print(f"error: {' '.join((usage() if usage else str(error) or summary(error)).split())}", file=sys.stderr)
+        return BAD_INPUT
+
+
+def main() -> None:
+    sys.exit(run(sys.argv[1:]))

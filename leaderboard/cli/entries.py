@@ -1,0 +1,146 @@
+"""submit, verify and merge."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from harness.errors import InputError, lookup
+from harness.record import PROTOCOL_VERSIONS
+from leaderboard.cli import options as o
+from leaderboard.cli.subjects import card_of, one_threat, open_data, open_model
+from leaderboard.entry import BOARD_PROTOCOLS, ENTRY_FILE, Entry, Scored, checked_name, read_details
+
+Text = Annotated[str | None, Option()]
+SHOWN_TIES = 10
+
+
+def _announce(scored: Scored, as_json: bool) -> None:
+    from leaderboard import store, table
+
+    name, main = scored.entry.name, scored.main
+    members = table.boards(store.read_entries(scored.folder.resolve().parent))[scored.board]
+    rank = table.ranks(members)[[member.entry.name for member in members].index(name)]
+    tied, robust = table.ties(members)[name], float(scored.robust.mean())
+    if as_json:
+        figures = {"n": main.n, "clean_accuracy": main.clean_accuracy, "robust_accuracy": robust, "flags": scored.flags}
+        print(json.dumps({"name": name, "folder": str(scored.folder), **figures, "rank": rank, "entries": len(members), "tied_with": tied}))
+        return
+    more = f" and {len(tied) - SHOWN_TIES} more" if len(tied) > SHOWN_TIES else ""
+    print(f"{name}: {scored.summary}")
+    print(f"rank {rank} of {len(members)} on {main.data.name}, {main.threat}, n={main.n}")
+    print(f"statistically tied with: {', '.join(tied[:SHOWN_TIES]) or 'none'}{more}")
+    print(f"the entry is in {scored.folder}")
+
+
+def submit(
+    model: o.Model,
+    name: Annotated[str, Option(help="The entry's name, and its folder's.")],
+    weights: o.Weights = None,
+    weights_key: o.WeightsKey = None,
+    sha256: o.Sha256 = None,
+    mean: o.Mean = None,
+    std: o.Std = None,
+    activation: o.Activation = None,
+    source: o.DataSource = None,
+    n: o.Count = None,
+    image_size: o.ImageSize = None,
+    classes: o.Classes = None,
+    norm: o.Norm = None,
+    eps: o.Eps = None,
+    seed: o.Seed = 0,
+    protocol: Annotated[list[str] | None, Option(help="A protocol to run beside the board's pgd and adaptive.")] = None,
+    results: o.Results = Path("results"),
+    out: Annotated[Path | None, Option(help="Also save the adaptive result here, as a baseline.")] = None,
+    weights_url: Annotated[str | None, Option(help="Where the weights are hosted. Without it, they go into the entry.")] = None,
+    entry_file: Annotated[Path | None, Option("--entry", help="A YAML or JSON file of the details below.")] = None,
+    title: Text = None,
+    paper: Text = None,
+    paper_url: Text = None,
+    authors: Text = None,
+    venue: Text = None,
+    architecture: Text = None,
+    extra_data: Annotated[str | None, Option(help="none, synthetic or real.")] = None,
+    notes: Text = None,
+    claim: o.Claim = None,
+    allow_chance: o.AllowChance = False,
+    certify: o.Certify = False,
+    batch_size: o.BatchSize = None,
+    overwrite: o.Overwrite = False,
+    as_json: o.AsJson = False,
+) -> None:
+    """Check a model, measure it, and write an entry that is ready for a pull request."""
+    spec = o.model_spec(model, weights, weights_key, sha256, mean, std, activation)
+    card = card_of(spec)
+    threat, protocols = one_threat(card, norm, eps), list(dict.fromkeys([*BOARD_PROTOCOLS, *(protocol or ())]))
+    for each in protocols:
+        lookup(PROTOCOL_VERSIONS, each, "protocol")
+    checked_name(name)
+    given = dict(title=title, paper=paper, paper_url=paper_url, authors=authors, venue=venue, architecture=architecture, extra_data=extra_data, notes=notes)
+    known = dict(architecture=card.recipe.architecture, extra_data=card.extra_data, train_seconds=card.train_seconds) if card else {}
+    details = read_details(entry_file, given, {"architecture": model.rpartition(":")[2]} | known)
+    with o.chatter_to_stderr():
+        from harness.cluster import Cluster
+        from leaderboard.submission import add_entry, located, portable
+
+        cluster, data = Cluster.join(), open_data(spec, source, n, image_size, classes)
+        loaded = open_model(spec, data)
+        stored, files = portable(spec, loaded.weights, weights_url)
+        rerun = ["epsboard", "evaluate", *located(stored, Path("results") / name).arguments()]
+        settings = {"--data": data.source, "--n": len(data), "--image-size": image_size, "--classes": classes, "--norm": threat.norm, "--eps": threat.eps_text, "--seed": seed}
+        rerun += [word for option, value in settings.items() if value is not None for word in (option, str(value))]
+        entry = Entry(name=name, details=details, model=stored, rerun=rerun, evaluations=protocols)
+        if out and out.exists() and any(out.iterdir()) and not overwrite:
+            raise InputError(f"{out} is not empty; choose another folder, or use --overwrite")
+        scored = add_entry(
+            results, entry, files, loaded.model, data,
+            overwrite=overwrite, norm=threat.norm, eps=threat.eps, seed=seed, certify=certify,
+            claimed_accuracy=o.parse_claim(claim), allow_chance=allow_chance, batch_size=batch_size,
+        )  # fmt: skip
+    if cluster.leads:
+        if out:
+            shutil.copytree(scored.folder / "adaptive", out, dirs_exist_ok=True)
+        _announce(scored, as_json)
+
+
+def verify(
+    folder: Annotated[Path, Argument(metavar="DIR", help="An entry, or a folder of entries.")],
+    source: o.DataSource = None,
+    run_code: o.RunCode = False,
+    seed: Annotated[int | None, Option(help="[default: a fresh one]")] = None,
+) -> None:
+    """Check an entry's schema and hashes, replay its adversarial examples, and attack it again."""
+    folders = [folder] if (folder / ENTRY_FILE).exists() else sorted(path.parent for path in folder.glob(f"[!.]*/{ENTRY_FILE}"))
+    if not folders:
+        raise InputError(f"{folder} is neither an entry nor a folder of entries")
+    from leaderboard import verification
+
+    failed = False
+    for each in folders:
+        with o.chatter_to_stderr():
+            findings = verification.verify(each, source, run_code, seed)
+        print("\n".join([f"{each}: {'FAILED' if findings else 'verified'}", *(f"  {finding}" for finding in findings)]))
+        failed |= bool(findings)
+    raise Exit(int(failed))
+
+
+def merge(
+    folder: Annotated[Path, Argument(metavar="DIR", help="An entry.")],
+    images: Annotated[Path, Argument(help="An npy, npz or torch file with an adversarial image for each example.")],
+    source: o.DataSource = None,
+    run_code: o.RunCode = False,
+    as_json: o.AsJson = False,
+) -> None:
+    """Verify adversarial examples from another attack, and add them to an entry's best-known figure."""
+    scored = Scored.read(folder)
+    with o.chatter_to_stderr():
+        from harness.data import data_of
+        from harness.replay import read_images
+        from leaderboard.submission import check_may_run, merge_outside, rebuild
+
+        check_may_run(scored, run_code)
+        data = data_of(scored.main, source)
+        merged = merge_outside(folder, rebuild(scored, data), data, read_images(images))
+    _announce(merged, as_json)

@@ -1,0 +1,68 @@
+"""site, export and list. None of them imports torch."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from harness.errors import InputError, lookup
+from harness.record import PROTOCOL_VERSIONS
+from leaderboard.cli import options as o
+from zoo import recipes
+from zoo.card import pretrained_names
+
+
+def site(
+    results: o.Results = Path("results"),
+    out: Annotated[Path, Option(help="Where to write the site.")] = Path("site"),
+    published: Annotated[Path | None, Option(help="A folder of RobustBench model_info files, to show as published rows.")] = None,
+) -> None:
+    """Render the entries as a static site."""
+    from leaderboard import store
+    from leaderboard.published import read_robustbench
+    from leaderboard.site import build_site
+
+    build_site(store.read_entries(results), out, published and read_robustbench(published))
+    print(out / "index.html")
+
+
+def export(
+    kind: Annotated[str, Argument(metavar="FORMAT", help="csv, markdown, latex or robustbench.")],
+    results: o.Results = Path("results"),
+    out: Annotated[Path | None, Option(help="For robustbench: the folder for the model_info files.")] = None,
+) -> None:
+    """Print the table, or write each entry as a RobustBench model_info file."""
+    from leaderboard import exports, store, table
+    from leaderboard.published import write_robustbench
+
+    render = lookup(exports.FORMATS | {"robustbench": None}, kind, "format")
+    entries = store.read_entries(results)
+    if render:
+        measured = table.measured_table(entries)
+        parts = [measured] if kind == "csv" else [rows for _, rows in measured.groupby("board")]
+        print("\n".join(map(render, parts)), end="")
+    elif out is None:
+        raise InputError("exporting to robustbench needs --out")
+    else:
+        for scored in entries:
+            print(write_robustbench(scored, out))
+
+
+def list_names(as_json: o.AsJson = False) -> None:
+    """List the recipes, scales and protocols."""
+    shipped = pretrained_names()
+    rows = [
+        {"name": name, "title": method.title, "family": method.family, "paper": method.citation, "table_1": name in recipes.TABLE_1, "pretrained": name in shipped}
+        for name in recipes.ROWS
+        for method in [recipes.METHODS[name]]
+    ]
+    if as_json:
+        print(json.dumps({"recipes": rows, "scales": list(recipes.SCALES), "protocols": list(PROTOCOL_VERSIONS)}))
+        return
+    for family in recipes.FAMILIES:
+        print(family)
+        for row in (row for row in rows if row["family"] == family):
+            marks = [mark for mark, key in (("Table 1", "table_1"), ("weights shipped", "pretrained")) if row[key]]
+            print(f"  {row['name']:<16}{row['title']:<36}{row['paper']:<26}{', '.join(marks)}".rstrip())
+    print(f"\nScales: {', '.join(recipes.SCALES)}\nProtocols: {', '.join(PROTOCOL_VERSIONS)}")

@@ -1,0 +1,142 @@
+"""An entry: who made a model, how to rebuild it, and its evaluations."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import yaml
+from pydantic import AfterValidator, Field, field_validator
+
+from harness.errors import InputError, blamed_on
+from harness.record import RECORD_FILE, Record
+from harness.storage import Document, Frozen
+from zoo.card import ExtraData
+from zoo.spec import ModelSpec
+
+ENTRY_FILE = "entry.json"
+# Every entry has these, and is ranked by the worst case over all that it has.
+BOARD_PROTOCOLS = ("pgd", "adaptive")
+NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9._+-]{0,98}[A-Za-z0-9])?")
+MAX_DETAILS_BYTES = 2**16
+
+
+def checked_name(name: str) -> str:
+    if not NAME.fullmatch(name) or name.lower() == "leaderboard.csv":
+        raise InputError(
+            f"{name!r} cannot name an entry: use up to 100 letters, digits and . _ + -, with a letter or digit at each end"
+        )
+    return name
+
+
+Name = Annotated[str, AfterValidator(checked_name)]
+Text = Annotated[str, Field(max_length=2000)]
+
+
+class Details(Frozen):
+    """What a submitter says about a model."""
+
+    title: Text = ""
+    paper: Text = ""
+    paper_url: Annotated[str, Field(pattern=r"^(https?://\S+)?$")] = ""
+    authors: Text = ""
+    venue: Text = ""
+    architecture: Text = ""
+    family: Text = "Submitted"
+    extra_data: ExtraData | None = None  # None where it is not stated
+    train_seconds: float | None = Field(None, ge=0)
+    notes: Text = ""
+
+    @field_validator("extra_data", mode="before")
+    @classmethod
+    def _kind_alone(cls, value: Any) -> Any:
+        return {"kind": value.strip().lower()} if isinstance(value, str) else value
+
+    @field_validator("authors", mode="before")
+    @classmethod
+    def _joined(cls, value: Any) -> Any:
+        return ", ".join(map(str, value)) if isinstance(value, list) else value
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Every value stays text, so that a title such as `no` or `1.10` is not reinterpreted."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        mapping = super().construct_mapping(node, deep)
+        tidy = {str(key).strip().lower().replace("-", "_").replace(" ", "_"): value for key, value in mapping.items()}
+        if len(tidy) < len(node.value):
+            raise ValueError(f"a key is given twice in the block at line {node.start_mark.line + 1}")
+        return {key: value for key, value in tidy.items() if value not in ("", "null", "~")}
+
+
+def read_details(path: Path | None, options: Mapping[str, Any], defaults: Mapping[str, Any]) -> Details:
+    """From a YAML or JSON file, with the options that were given taking precedence."""
+    with blamed_on(f"bad entry details{f' in {path}' if path else ''}"):
+        if path and path.stat().st_size > MAX_DETAILS_BYTES:
+            raise ValueError(f"the file is past the limit of {MAX_DETAILS_BYTES // 1024} KiB")
+        written = yaml.load(path.read_text(encoding="utf-8-sig").expandtabs(2), _TextLoader) if path else {}
+        if not isinstance(written, dict):
+            raise ValueError("expected lines of `key: value`")
+        return Details.model_validate({**defaults, **written, **{key: value for key, value in options.items() if value is not None}})
+
+
+class Entry(Document):
+    name: Name
+    details: Details
+    model: ModelSpec  # local files are relative to the entry's folder
+    scale: str = ""  # of a zoo row
+    recipe: str = ""
+    trained_on: str = ""
+    alarms: list[str] = Field(default_factory=list)
+    rerun: list[str]
+    evaluations: list[Name]  # folders beside this file
+
+
+@dataclass(frozen=True)
+class Scored:
+    """An entry with its records."""
+
+    entry: Entry
+    folder: Path
+    records: Mapping[str, Record]
+
+    @classmethod
+    def read(cls, folder: Path) -> "Scored":
+        entry = Entry.read(folder / ENTRY_FILE)
+        records = {name: Record.read(folder / name / RECORD_FILE) for name in entry.evaluations}
+        problems = {
+            f"its folder is not named {entry.name}": folder.resolve().name != entry.name,
+            f"it lacks one of {', '.join(BOARD_PROTOCOLS)}": not set(BOARD_PROTOCOLS) <= records.keys(),
+            "a record is filed under another protocol": any(name.partition("-")[0] != r.protocol for name, r in records.items()),
+            "its records differ in model, data or threat model": len({(r.model, r.data.sha256, r.threat, r.n) for r in records.values()}) > 1,
+        }
+        for problem, found in problems.items():
+            if found:
+                raise InputError(f"the entry in {folder} is damaged: {problem}")
+        return cls(entry, folder, records)
+
+    @property
+    def main(self) -> Record:
+        return self.records["adaptive"]
+
+    @cached_property
+    def robust(self) -> np.ndarray:
+        """The best-known outcome: an example is robust if no evaluation broke it."""
+        return np.asarray(np.all([record.robust for record in self.records.values()], axis=0))
+
+    @property
+    def flags(self) -> list[str]:
+        return sorted({flag for record in self.records.values() for flag in record.flags})
+
+    @property
+    def summary(self) -> str:
+        flags = f"; FLAGGED: {', '.join(self.flags)}" if self.flags else ""
+        return f"clean {self.main.clean_accuracy:.2%}, robust {self.robust.mean():.2%}{flags}"
+
+    @property
+    def board(self) -> str:
+        """Entries are ranked together only on the same examples, threat model and protocol version."""
+        return f"{self.main.data.sha256[:10]}-{self.main.threat.slug}-v{self.main.protocol_version}"

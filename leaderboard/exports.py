@@ -1,0 +1,67 @@
+"""The table as CSV, Markdown and LaTeX. Whatever a submitter wrote stays text in each."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+import pandas as pd
+
+from zoo.recipes import FAMILIES
+
+HEADINGS = ("Method", "Standard accuracy", "Robust accuracy", "Extra data")
+LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}"} | {c: "\\" + c for c in "&%$#_{}"}
+
+
+def percent(fraction: float | None) -> str:
+    return "" if fraction is None or pd.isna(fraction) else f"{100 * fraction:.2f}"
+
+
+def by_family(table: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
+    """As in the review's Table 1: by family, then by robust accuracy."""
+    present = set(table["family"])
+    for family in [*(f for f in FAMILIES if f in present), *sorted(present - set(FAMILIES))]:
+        yield family, table[table["family"] == family].sort_values("robust_accuracy", ascending=False, kind="stable")
+
+
+def to_csv(table: pd.DataFrame) -> str:
+    def inert(cell: object) -> object:
+        # Spreadsheets run a cell that starts with one of these.
+        return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+    return table.map(inert).to_csv(index=False, lineterminator="\n")
+
+
+def markdown_text(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&~$#!:@])", r"\\\1", " ".join(text.split()))
+
+
+def markdown_rows(rows: Sequence[Sequence[str]]) -> str:
+    return "".join(f"| {' | '.join(row)} |\n" for row in [rows[0], ["---"] * len(rows[0]), *rows[1:]])
+
+
+def _latex_text(text: str) -> str:
+    return "".join(LATEX.get(character, character) for character in " ".join(text.split()))
+
+
+def _cells(rows: pd.DataFrame) -> Iterator[list[str]]:
+    for row in rows.to_dict("records"):
+        method = row["title"] + (f" ({row['paper']})" if row["paper"] else "")
+        robust = percent(row["robust_accuracy"]) + (f" (flagged {row['flags']})" if row["flags"] else "")
+        yield [method, percent(row["clean_accuracy"]), robust, row["extra_data"]]
+
+
+def to_markdown(table: pd.DataFrame) -> str:
+    rows: list[Sequence[str]] = [HEADINGS]
+    for family, members in by_family(table):
+        rows += [[f"**{markdown_text(family)}**", "", "", ""], *([*map(markdown_text, cells)] for cells in _cells(members))]
+    return markdown_rows(rows)
+
+
+def to_latex(table: pd.DataFrame) -> str:
+    lines = [r"\begin{tabular}{lrrl}", r"\toprule", " & ".join(HEADINGS) + r" \\"]
+    for family, members in by_family(table):
+        lines += [r"\midrule", rf"\multicolumn{{4}}{{l}}{{\textsc{{{_latex_text(family)}}}}} \\"]
+        lines += [" & ".join(map(_latex_text, cells)) + r" \\" for cells in _cells(members)]
+    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", ""])
+
+
+FORMATS = {"csv": to_csv, "markdown": to_markdown, "latex": to_latex}

@@ -1,0 +1,65 @@
+"""Entries as a pandas table, with ranks and ties."""
+
+from collections.abc import Sequence
+from itertools import groupby
+
+import numpy as np
+import pandas as pd
+
+from harness.statistics import interval, paired_p
+from leaderboard.entry import Scored
+
+SIGNIFICANCE = 0.05
+COLUMNS = (
+    "name title family paper scale board rank data norm eps n clean_accuracy robust_accuracy robust_low robust_high "
+    "pgd_accuracy autoattack_accuracy adaptive_accuracy certified_accuracy flags extra_data architecture parameters "
+    "train_seconds recipe"
+).split()
+
+
+def boards(entries: Sequence[Scored]) -> dict[str, list[Scored]]:
+    """The entries of each board, best first."""
+    ordered = sorted(entries, key=lambda s: (s.board, -int(s.robust.sum()), -s.main.clean_accuracy, s.entry.name))
+    return {board: list(members) for board, members in groupby(ordered, lambda scored: scored.board)}
+
+
+def ranks(members: Sequence[Scored]) -> list[int]:
+    return [int(rank) for rank in pd.Series([int(s.robust.sum()) for s in members]).rank(method="min", ascending=False)]
+
+
+def ties(members: Sequence[Scored]) -> dict[str, list[str]]:
+    """For each entry of a board, those that a two-sided paired test cannot tell from it."""
+    robust = np.array([scored.robust for scored in members], dtype=np.float32)
+    only_first = (robust @ (1 - robust).T).astype(int)
+    tied = 2 * paired_p(np.maximum(only_first, only_first.T), np.minimum(only_first, only_first.T)) >= SIGNIFICANCE
+    np.fill_diagonal(tied, False)
+    names = np.array([scored.entry.name for scored in members])
+    return {str(name): names[row].tolist() for name, row in zip(names, tied, strict=True)}
+
+
+def _row(scored: Scored, rank: int) -> dict[str, object]:
+    entry, details, main = scored.entry, scored.entry.details, scored.main
+    low, high = interval(int(scored.robust.sum()), main.n)
+    return {
+        **entry.model_dump(include={"name", "scale", "recipe"}),
+        **details.model_dump(include={"family", "paper", "architecture", "train_seconds"}),
+        **main.model_dump(include={"n", "clean_accuracy", "certified_accuracy"}),
+        **{f"{name}_accuracy": record.robust_accuracy for name, record in scored.records.items()},
+        "title": details.title or entry.name,
+        "board": scored.board,
+        "rank": rank,
+        "data": main.data.name,
+        "norm": main.threat.norm,
+        "eps": main.threat.eps,
+        "robust_accuracy": int(scored.robust.sum()) / main.n,
+        "robust_low": round(low, 5),
+        "robust_high": round(high, 5),
+        "flags": " ".join(scored.flags),
+        "extra_data": str(details.extra_data or "not stated"),
+        "parameters": main.model.parameters,
+    }
+
+
+def measured_table(entries: Sequence[Scored]) -> pd.DataFrame:
+    rows = [_row(*pair) for members in boards(entries).values() for pair in zip(members, ranks(members), strict=True)]
+    return pd.DataFrame(rows, columns=COLUMNS)
