@@ -19,7 +19,9 @@ SHORTENED = {"deep_plain-Linf-1of255": 100, "preact_fast-L2-0.5": 100, "cifar_cn
 
 
 def main(patterns: list[str]) -> None:
-    cases = [replace(case, n=SHORTENED.get(case.name, case.n)) for case in reference_cases() if "masked" not in case.name]
+    cases = [
+        replace(case, n=SHORTENED.get(case.name, case.n)) for case in reference_cases() if "masked" not in case.name
+    ]
     device, ratios = best_device(), []
     table = Table("Case", "n", "pyautoattack", "`autoattack`", "`adaptive`", "`adaptive`, passes", "Left robust")
     for case in [*cases, DEEP_CASE]:

@@ -1,6 +1,5 @@
 """The allowed inputs around a batch: a norm ball cut by the [0, 1] box. All that differs by norm is here."""
 
-
 from abc import ABC, abstractmethod
 from functools import cached_property
 from typing import Self
@@ -89,7 +88,9 @@ class Ball(ABC):
 
 
 class LinfBall(Ball):
-    size = staticmethod(peak)
+    @staticmethod
+    def size(delta: Tensor) -> Tensor:
+        return peak(delta)
 
     @cached_property
     def low(self) -> Tensor:
@@ -117,7 +118,9 @@ class LinfBall(Ball):
 
 
 class L2Ball(Ball):
-    size = staticmethod(length)
+    @staticmethod
+    def size(delta: Tensor) -> Tensor:
+        return length(delta)
 
     def project(self, points: Tensor) -> Tensor:
         """Shrink, then clip: feasible, as in AutoAttack, though not the nearest point."""

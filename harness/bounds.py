@@ -27,7 +27,9 @@ def layers_of(model: nn.Module) -> Iterator[nn.Module]:
         yield model
 
 
-def norm_as_affine(layer: nn.BatchNorm1d | nn.BatchNorm2d, mean: Tensor, variance: Tensor, ndim: int) -> tuple[Tensor, Tensor]:
+def norm_as_affine(
+    layer: nn.BatchNorm1d | nn.BatchNorm2d, mean: Tensor, variance: Tensor, ndim: int
+) -> tuple[Tensor, Tensor]:
     """BatchNorm with fixed statistics, as a scale and a shift for inputs of `ndim` axes."""
     shape = (-1, *[1] * (ndim - 2))
     scale = layer.weight * (variance + layer.eps).rsqrt()
@@ -69,7 +71,9 @@ def margin_bounds(
     """
     *hidden, last = layers_of(model)
     if type(last) is not nn.Linear:
-        raise InputError(f"cannot certify a {type(last).__name__}: the model must be an nn.Sequential that ends in nn.Linear")
+        raise InputError(
+            f"cannot certify a {type(last).__name__}: the model must be an nn.Sequential that ends in nn.Linear"
+        )
     center, radius = (ball.high + ball.low) / 2, (ball.high - ball.low) / 2
     for layer in hidden:
         if isinstance(layer, nn.ReLU):

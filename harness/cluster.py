@@ -3,8 +3,8 @@
 import atexit
 import os
 from collections.abc import Callable, Sequence
-from datetime import timedelta
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar, cast
 
 import torch

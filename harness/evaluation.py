@@ -76,7 +76,9 @@ def evaluate(
         run, net, cost = stack.enter_context(prepared(model, data, threat, seed, device, batch_size, cluster))
         preflight.check_clean(run, claimed_accuracy, allow_chance)
         certified = _certify(run, net) if certify else None
-        info = ModelInfo(sha256=weights_sha256(net), parameters=sum(p.numel() for p in net.parameters()), classes=run.classes)
+        info = ModelInfo(
+            sha256=weights_sha256(net), parameters=sum(p.numel() for p in net.parameters()), classes=run.classes
+        )
         if out is not None:
             facts = identifying_facts(info.sha256, data.sha256, threat, protocol, PROTOCOL_VERSIONS[protocol], seed)
             facts["set of options"] = f"{fingerprint(replay)} {surrogate and weights_sha256(surrogate)} {certify}"
@@ -140,6 +142,10 @@ def prepared(
         # Even float32 gives slightly different logits in batches of different sizes.
         engine = replace(engine, noise=1e-5 * float(engine.outputs(few).nan_to_num(0, 0, 0).abs().max()))
         run = Run(data, threat, seed, Judge(engine, random), place, cluster or Cluster.join(), classes)
+        if run.cluster.size > 1 and len(set(run.cluster.gather((data.sha256, weights_sha256(net), threat, seed)))) > 1:
+            raise InputError(
+                "the processes differ in model, data, threat model or seed; pass cluster=Cluster() to work alone"
+            )
         run.classify()
         yield run, net, cost
 
@@ -181,7 +187,9 @@ def _claim(out: Path, run: Run, facts: dict[str, str], overwrite: bool, stack: E
     run.journal = Journal(out / "state", Identity(facts=facts, margins=run.clean_margins[:32].nan_to_num().tolist()))
 
 
-def _record(run: Run, protocol: str, model: ModelInfo, audit: Audit | None, certified: Tensor | None, seconds: float) -> Record:
+def _record(
+    run: Run, protocol: str, model: ModelInfo, audit: Audit | None, certified: Tensor | None, seconds: float
+) -> Record:
     data, n, robust = run.data, len(run.data), int(run.standing.sum())
     return Record(
         protocol=protocol,

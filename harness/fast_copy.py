@@ -58,7 +58,7 @@ def fitting_batch_size(cost: Cost, device: torch.device) -> int:
     """A power of two that fits the cache or the card."""
     if device.type == "cuda":
         # About 32 bytes per activation are kept for the backward pass; use a quarter of the card.
-        low, high, fits = 8, 2048, torch.cuda.get_device_properties(device).total_memory / 128 / cost.activations
+        low, high, fits = (8, 2048, torch.cuda.get_device_properties(device).total_memory / 128 / cost.activations)
     else:
         low, high, fits = 16, 512, CPU_ACTIVATIONS / cost.activations
     return 1 << (int(min(max(fits, low), high)).bit_length() - 1)
@@ -130,7 +130,9 @@ def _candidates(model: nn.Module, device: torch.device, cost: Cost) -> Iterator[
             yield partial(_copy, model, device, precision, rewrite)
 
 
-def fast_engine(exact: Engine, model: nn.Module, images: Tensor, labels: Tensor, cost: Cost, examples: int, passes_each: int) -> Engine:
+def fast_engine(
+    exact: Engine, model: nn.Module, images: Tensor, labels: Tensor, cost: Cost, examples: int, passes_each: int
+) -> Engine:
     """The fastest engine that agrees with `exact` on the images, for a job of the given size."""
 
     def lead(logits: Tensor) -> Tensor:

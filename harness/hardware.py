@@ -25,7 +25,7 @@ def fast_dtype(device: torch.device) -> torch.dtype:
 
 
 def keep_freed_memory() -> None:
-    """glibc returns large blocks to the system, and pays page faults for each batch, until it has freed a larger one."""
+    """Until it has freed a larger block, glibc unmaps every batch and pays page faults for the next."""
     torch.empty(31 * 2**20, dtype=torch.uint8)
 
 
@@ -60,5 +60,9 @@ def environment(device: torch.device) -> dict[str, str]:
         "epsboard": installed.version if installed else "checkout",
         "python": platform.python_version(),
         "torch": str(torch.__version__),
-        "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else cpu if device.type == "cpu" else device.type,
+        "hardware": torch.cuda.get_device_name(device)
+        if device.type == "cuda"
+        else cpu
+        if device.type == "cpu"
+        else device.type,
     }

@@ -58,7 +58,9 @@ def check_clean(run: Run, claimed: float | None, allow_chance: bool) -> None:
         low, high = interval(correct, n)
         slack = 0.01 + (high - low) / 4  # about 3 standard errors in all: the claim may be for a larger set
         if not low - slack <= claimed <= high + slack:
-            raise InputError(f"clean accuracy is {correct / n:.1%}, far from the claimed {claimed:.1%}; {NORMALIZATION}")
+            raise InputError(
+                f"clean accuracy is {correct / n:.1%}, far from the claimed {claimed:.1%}; {NORMALIZATION}"
+            )
     if n >= ENOUGH_EXAMPLES and correct / n <= 1 / run.classes + 0.05:
         if not allow_chance:
             raise InputError(

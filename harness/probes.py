@@ -10,7 +10,7 @@ from harness.objectives import margin, rival_lead
 from harness.rows import TINY, dot, length, peak
 from harness.unmasking import straight_through
 
-REPEATS = 4
+REPEATS = 12  # a coin tossed once per batch escapes notice 1 time in 2,000
 UNDERFLOW_MARGIN = 87.0  # exp(-87) is the least normal float32
 NUDGE = 0.5 / 255  # each way, so that 8-bit rounding shows
 MAX_SLOPE_ERROR = 0.6
@@ -19,7 +19,7 @@ MIN_AGREEMENT = 0.98
 
 def jitter(engine: Engine, images: Tensor) -> float:
     """How much outputs vary between calls with the same input; 0 for a model that is not random."""
-    outputs = torch.stack([engine.logits(images) for _ in range(REPEATS)])
+    outputs = torch.stack([engine.logits(images[:2]) for _ in range(REPEATS)])
     spread = outputs.std(0).amax(1).mean()
     # Some GPU kernels add in a varying order.
     return float(spread) if spread > 1e-5 * outputs.abs().max() else 0.0

@@ -37,7 +37,13 @@ Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 def identifying_facts(model: str, data: str, threat: Threat, protocol: str, version: int, seed: int) -> dict[str, str]:
     """What makes two evaluations the same one, under the names that messages use."""
-    return {"model": model, "data set": data, "threat model": str(threat), "protocol": f"{protocol} {version}", "seed": str(seed)}
+    return {
+        "model": model,
+        "data set": data,
+        "threat model": str(threat),
+        "protocol": f"{protocol} {version}",
+        "seed": str(seed),
+    }
 
 
 class ModelInfo(Frozen):
@@ -117,7 +123,9 @@ class Record(Document):
 
     @property
     def facts(self) -> dict[str, str]:
-        return identifying_facts(self.model.sha256, self.data.sha256, self.threat, self.protocol, self.protocol_version, self.seed)
+        return identifying_facts(
+            self.model.sha256, self.data.sha256, self.threat, self.protocol, self.protocol_version, self.seed
+        )
 
     @property
     def clean_correct(self) -> NDArray[np.bool_]:

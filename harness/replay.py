@@ -28,7 +28,9 @@ def by_position(replay: Replay) -> Mapping[int, Tensor]:
 def read_images(path: Path) -> Tensor:
     stored = read_arrays(path)
     if isinstance(stored, Mapping):
-        stored = stored[next(iter(stored)) if len(stored) == 1 else find_key(stored, ("adversarial", "x_adv", "adv", *IMAGE_KEYS))]
+        stored = stored[
+            next(iter(stored)) if len(stored) == 1 else find_key(stored, ("adversarial", "x_adv", "adv", *IMAGE_KEYS))
+        ]
     return as_pixels(stored)
 
 
@@ -46,7 +48,10 @@ def replay_on(run: Run, replay: Replay) -> None:
         raise InputError(f"there are {len(replay)} adversarial images for {len(run.data)} examples")
     for index, image in images.items():
         if image.shape != run.data.shape or not 0 <= index < len(run.data):
-            raise InputError(f"adversarial image {index} has shape {tuple(image.shape)}; the data is {len(run.data)} images of {run.data.shape}")
+            raise InputError(
+                f"adversarial image {index} has shape {tuple(image.shape)}; "
+                f"the data is {len(run.data)} images of {run.data.shape}"
+            )
 
     def attack(_: Engine, task: Task) -> Tensor:
         given = torch.stack([as_unit_range(images[index]) for index in task.index.tolist()])

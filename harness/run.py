@@ -61,7 +61,12 @@ class Run:
             wrong = without(verdict.logits.nan_to_num(), task.labels)
             rivals = wrong.topk(min(RIVALS, wrong.shape[1] - 1)).indices
             invalid = verdict.logits.isnan().any(1) | verdict.logits.isposinf().any(1)
-            return {"predictions": verdict.predictions, "margins": verdict.margins, "rivals": rivals, "invalid": invalid}
+            return {
+                "predictions": verdict.predictions,
+                "margins": verdict.margins,
+                "rivals": rivals,
+                "invalid": invalid,
+            }
 
         clean = self.collect("clean", torch.arange(len(self.data)), work)
         self.predictions, self.rivals, self.invalid = clean["predictions"], clean["rivals"], clean["invalid"]
@@ -123,7 +128,7 @@ class Run:
             self.latest_margins[block["index"]] = block["margins"]
             self.margins[block["index"]] = torch.fmin(self.margins[block["index"]], block["margins"])
             for example, image in zip(block["index"][block["broken"]].tolist(), block["found"], strict=True):
-                self.standing[example], self.broken_by[example], self.adversarial[example] = False, name, image
+                self.standing[example], self.broken_by[example], self.adversarial[example] = (False, name, image)
         return len(self.adversarial) - before
 
     def collect(self, name: str, index: Tensor, work: Callable[[Task], Block]) -> Block:

@@ -25,7 +25,8 @@ class ResultSet:
     def table(self) -> pd.DataFrame:
         """A row per threat model."""
         return pd.DataFrame(
-            result.record.threat.model_dump() | result.record.model_dump(include={"clean_accuracy", "robust_accuracy", "flags"})
+            result.record.threat.model_dump()
+            | result.record.model_dump(include={"clean_accuracy", "robust_accuracy", "flags"})
             for result in self.results
         )
 
@@ -43,7 +44,9 @@ class ResultSet:
         return sorted({flag for result in self.results for flag in result.flags})
 
 
-def evaluate_threats(model: nn.Module, images: Any, labels: Any, threats: Sequence[Threat], **options: Any) -> ResultSet:
+def evaluate_threats(
+    model: nn.Module, images: Any, labels: Any, threats: Sequence[Threat], **options: Any
+) -> ResultSet:
     """Within a norm, radii run upwards, and what fell at one is only replayed at the next.
 
     Takes the options of `evaluate`. With `out`, each threat model gets a folder in it.
@@ -70,6 +73,8 @@ def evaluate_curve(
     return evaluate_threats(model, images, labels, [Threat.parse(norm, radius) for radius in eps], **options)
 
 
-def evaluate_union(model: nn.Module, images: Any, labels: Any = None, *, eps: Mapping[str, float | str], **options: Any) -> ResultSet:
+def evaluate_union(
+    model: nn.Module, images: Any, labels: Any = None, *, eps: Mapping[str, float | str], **options: Any
+) -> ResultSet:
     """The per-example worst case over a radius for each norm, in `.robust_accuracy`."""
     return evaluate_threats(model, images, labels, [Threat.parse(*pair) for pair in eps.items()], **options)

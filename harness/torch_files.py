@@ -27,7 +27,20 @@ def _plain_data() -> list[Any]:
         for package in ("core", "_core")  # as NumPy 1 and NumPy 2 spell it
     ]
     dtypes = [type(np.dtype(code)) for code in "?bBhHiIlLqQefdU"]
-    return [*renamed, *dtypes, np.dtype, np.ndarray, argparse.Namespace, types.SimpleNamespace, PosixPath, defaultdict, dict, list, int, float]
+    return [
+        *renamed,
+        *dtypes,
+        np.dtype,
+        np.ndarray,
+        argparse.Namespace,
+        types.SimpleNamespace,
+        PosixPath,
+        defaultdict,
+        dict,
+        list,
+        int,
+        float,
+    ]
 
 
 def check_file(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:

@@ -27,7 +27,7 @@ MAX_DETAILS_BYTES = 2**16
 def checked_name(name: str) -> str:
     if not NAME.fullmatch(name) or name.lower() == "leaderboard.csv":
         raise InputError(
-            f"{name!r} cannot name an entry: use up to 100 letters, digits and . _ + -, with a letter or digit at each end"
+            f"{name!r} cannot name an entry: use up to 100 letters, digits and . _ + -, with no sign at either end"
         )
     return name
 
@@ -47,7 +47,7 @@ class Details(Frozen):
     architecture: Text = ""
     family: Text = "Submitted"
     extra_data: ExtraData | None = None  # None where it is not stated
-    train_seconds: float | None = Field(None, ge=0)
+    train_seconds: float | None = Field(default=None, ge=0)
     notes: Text = ""
 
     @field_validator("extra_data", mode="before")
@@ -80,7 +80,9 @@ def read_details(path: Path | None, options: Mapping[str, Any], defaults: Mappin
         written = yaml.load(path.read_text(encoding="utf-8-sig").expandtabs(2), _TextLoader) if path else {}
         if not isinstance(written, dict):
             raise ValueError("expected lines of `key: value`")
-        return Details.model_validate({**defaults, **written, **{key: value for key, value in options.items() if value is not None}})
+        return Details.model_validate(
+            {**defaults, **written, **{key: value for key, value in options.items() if value is not None}}
+        )
 
 
 class Entry(Document):
@@ -110,8 +112,13 @@ class Scored:
         problems = {
             f"its folder is not named {entry.name}": folder.resolve().name != entry.name,
             f"it lacks one of {', '.join(BOARD_PROTOCOLS)}": not set(BOARD_PROTOCOLS) <= records.keys(),
-            "a record is filed under another protocol": any(name.partition("-")[0] != r.protocol for name, r in records.items()),
-            "its records differ in model, data or threat model": len({(r.model, r.data.sha256, r.threat, r.n) for r in records.values()}) > 1,
+            "a record is filed under another protocol": any(
+                name.partition("-")[0] != r.protocol for name, r in records.items()
+            ),
+            "its records differ in model, data or threat model": len(
+                {(r.model, r.data.sha256, r.threat, r.n) for r in records.values()}
+            )
+            > 1,
         }
         for problem, found in problems.items():
             if found:

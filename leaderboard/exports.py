@@ -5,10 +5,20 @@ from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
-from zoo.recipes import FAMILIES
+from zoo.methods import FAMILIES
 
 HEADINGS = ("Method", "Standard accuracy", "Robust accuracy", "Extra data")
-LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}"} | {c: "\\" + c for c in "&%$#_{}"}
+LATEX = {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",
+    "]": "{]}",
+    "*": "{*}",
+} | {c: "\\" + c for c in "&%$#_{}"}
 
 
 def percent(fraction: float | None) -> str:
@@ -19,7 +29,7 @@ def by_family(table: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
     """As in the review's Table 1: by family, then by robust accuracy."""
     present = set(table["family"])
     for family in [*(f for f in FAMILIES if f in present), *sorted(present - set(FAMILIES))]:
-        yield family, table[table["family"] == family].sort_values("robust_accuracy", ascending=False, kind="stable")
+        yield (family, table[table["family"] == family].sort_values("robust_accuracy", ascending=False, kind="stable"))
 
 
 def to_csv(table: pd.DataFrame) -> str:
@@ -52,7 +62,10 @@ def _cells(rows: pd.DataFrame) -> Iterator[list[str]]:
 def to_markdown(table: pd.DataFrame) -> str:
     rows: list[Sequence[str]] = [HEADINGS]
     for family, members in by_family(table):
-        rows += [[f"**{markdown_text(family)}**", "", "", ""], *([*map(markdown_text, cells)] for cells in _cells(members))]
+        rows += [
+            [f"**{markdown_text(family)}**", "", "", ""],
+            *([*map(markdown_text, cells)] for cells in _cells(members)),
+        ]
     return markdown_rows(rows)
 
 

@@ -18,11 +18,15 @@ def read_baseline(folder: Path) -> Record:
         raise InputError(f"{folder} holds no {RECORD_FILE}; make a baseline with `epsboard evaluate --out {folder}`")
     baseline = Record.read(folder / RECORD_FILE)
     if baseline.protocol_version != PROTOCOL_VERSIONS.get(baseline.protocol):
-        raise InputError(f"{folder} was measured by version {baseline.protocol_version} of {baseline.protocol}; measure it again")
+        raise InputError(
+            f"{folder} was measured by version {baseline.protocol_version} of {baseline.protocol}; measure it again"
+        )
     return baseline
 
 
-def check(model: nn.Module, folder: Path, data: Data | None, limits: Limits, seed: int | None = None) -> tuple[Report, Result]:
+def check(
+    model: nn.Module, folder: Path, data: Data | None, limits: Limits, seed: int | None = None
+) -> tuple[Report, Result]:
     """Replay the baseline's adversarial examples, attack as it did, and compare."""
     baseline, stored = read_baseline(folder), folder / PERTURBATIONS_FILE
     data = data_of(baseline, data)
@@ -39,8 +43,10 @@ def check(model: nn.Module, folder: Path, data: Data | None, limits: Limits, see
     return compare(baseline, result.record, limits), result
 
 
-def assert_no_regression(model: nn.Module, baseline: Path | str, images: Any = None, labels: Any = None, **limits: float) -> None:
-    """For pytest. Without images, the baseline's data is loaded from where it came from. `limits` are those of `Limits`."""
+def assert_no_regression(
+    model: nn.Module, baseline: Path | str, images: Any = None, labels: Any = None, **limits: float
+) -> None:
+    """For pytest. Without images, the baseline's own data is loaded. `limits` are those of `Limits`."""
     __tracebackhide__ = True
     report, _ = check(model, Path(baseline), None if images is None else as_data(images, labels), Limits(**limits))
     if not report.passed:

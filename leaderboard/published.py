@@ -10,7 +10,7 @@ from harness.errors import InputError, blamed_on
 from harness.storage import write_text
 from leaderboard.entry import Scored
 from leaderboard.exports import percent
-from zoo.recipes import METHODS
+from zoo.methods import METHODS
 
 TABLE_1_SOURCE = (
     "Table 1 of Korth, Literature Review: Adversarial Training of Deep Neural Networks, "
@@ -23,7 +23,7 @@ def table_1() -> pd.DataFrame:
     table = pd.read_csv(Path(__file__).with_name("table1.csv"), keep_default_na=False, dtype={"eps": str})
     return table.assign(
         title=[METHODS[name].title for name in table["recipe"]],
-        family=[METHODS[name].family for name in table["recipe"]],
+        family=[str(METHODS[name].family) for name in table["recipe"]],
         clean_accuracy=table["clean"] / 100,
         robust_accuracy=table["robust"] / 100,
     )
@@ -73,9 +73,9 @@ def write_robustbench(scored: Scored, folder: Path) -> Path:
         "clean_acc": percent(main.clean_accuracy),
         "reported": best,
         # Left empty unless AutoAttack itself ran.
-        "autoattack_acc": percent(standard and standard.robust_accuracy),
+        "autoattack_acc": percent(standard.robust_accuracy if standard else None),
         "external": best,
-        "footnote": f"Measured by epsboard on {main.n} examples, with {', '.join(scored.records)}. {details.notes}".strip(),
+        "footnote": f"Measured by epsboard on {main.n} examples, with {', '.join(scored.records)}.",
         "unreliable": bool(scored.flags),
     }
     path = folder / main.threat.norm / f"{scored.entry.name}.json"

@@ -24,7 +24,9 @@ class Limits:
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if not 0 <= value <= 1:
-                raise InputError(f"{name.replace('_', '-')} is a fraction from 0 to 1, such as 0.3 for 30%, but is {value}")
+                raise InputError(
+                    f"{name.replace('_', '-')} is a fraction from 0 to 1, such as 0.3 for 30%, but is {value}"
+                )
 
 
 @dataclass(frozen=True)
@@ -47,9 +49,12 @@ class Report:
         return "\n".join(f"{'pass' if check.passed else 'FAIL'}  {check.name}: {check.detail}" for check in self.checks)
 
     def markdown(self) -> str:
-        rows = [[check.name, "pass" if check.passed else "**FAIL**", markdown_text(check.detail)] for check in self.checks]
+        rows = [
+            [check.name, "pass" if check.passed else "**FAIL**", markdown_text(check.detail)] for check in self.checks
+        ]
         heading = f"## Robustness check {'passed' if self.passed else 'failed'}"
-        return f"{heading}\n\n{markdown_text(str(self.record))}\n\n{markdown_rows([['Check', 'Outcome', 'Detail'], *rows])}"
+        table = markdown_rows([["Check", "Outcome", "Detail"], *rows])
+        return f"{heading}\n\n{markdown_text(str(self.record))}\n\n{table}"
 
     def junit(self) -> str:
         failures = sum(not check.passed for check in self.checks)
@@ -64,7 +69,8 @@ def paired_check(name: str, before: np.ndarray, after: np.ndarray, tolerance: fl
     lost, gained = int((before & ~after).sum()), int((after & ~before).sum())
     drop, p = (lost - gained) / len(before), float(paired_p(lost, gained))
     regressed = drop > tolerance and (p < SIGNIFICANCE or (drop >= CERTAIN * tolerance and lost - gained > 2))
-    detail = f"{before.mean():.2%} to {after.mean():.2%} ({lost} lost, {gained} gained, p = {p:.2g}; tolerance {100 * tolerance:g} points)"
+    evidence = f"{lost} lost, {gained} gained, p = {p:.2g}; tolerance {100 * tolerance:g} points"
+    detail = f"{before.mean():.2%} to {after.mean():.2%} ({evidence})"
     below = bool(after.mean() < floor)
     return Check(name, not (regressed or below), detail + (f", below the floor of {floor:.2%}" if below else ""))
 
@@ -72,7 +78,9 @@ def paired_check(name: str, before: np.ndarray, after: np.ndarray, tolerance: fl
 def compare(baseline: Record, record: Record, limits: Limits) -> Report:
     new_flags = sorted(record.masking_flags - baseline.masking_flags)
     checks = [
-        paired_check("clean accuracy", baseline.clean_correct, record.clean_correct, limits.tolerance, limits.min_clean),
+        paired_check(
+            "clean accuracy", baseline.clean_correct, record.clean_correct, limits.tolerance, limits.min_clean
+        ),
         paired_check("robust accuracy", baseline.robust, record.robust, limits.tolerance, limits.min_robust),
         Check("gradient masking", not new_flags, f"new flags: {', '.join(new_flags)}" if new_flags else "no new flags"),
     ]

@@ -9,8 +9,6 @@ from graphlib import TopologicalSorter
 from pathlib import Path
 from typing import Any
 
-
-
 from harness.cluster import Cluster
 from harness.data import Data, load_data
 from harness.errors import InputError
@@ -19,7 +17,7 @@ from harness.progress import console
 from leaderboard.entry import BOARD_PROTOCOLS, ENTRY_FILE, Details, Entry, Scored
 from leaderboard.published import table_1
 from leaderboard.submission import add_entry, portable
-from zoo import recipes
+from zoo import methods, recipes
 from zoo.card import LOG_FILE, ExtraData
 from zoo.defenses import defense_class
 from zoo.models import load_model
@@ -90,24 +88,66 @@ class Reproduction:
         training, test = self.data
         method, recipe = recipes.method_of(name), recipes.recipe(name, self.scale, settings)
         folder, examples = self.out / "models" / recipe.name, test.head(self.n)
-        card = train(name, self.scale, training, folder, settings=settings, test=test, parents_in=folder.parent, overwrite=self.overwrite, cluster=Cluster())
+        card = train(
+            name,
+            self.scale,
+            training,
+            folder,
+            settings=settings,
+            test=test,
+            parents_in=folder.parent,
+            overwrite=self.overwrite,
+            cluster=Cluster(),
+        )
         if not listed:
             return
-        details = Details(title=method.title, family=method.family or recipes.OTHER, paper=method.citation, architecture=recipe.architecture, extra_data=card.extra_data, train_seconds=card.train_seconds)
+        details = Details(
+            title=method.title,
+            family=method.family or methods.OTHER,
+            paper=method.citation,
+            architecture=recipe.architecture,
+            extra_data=card.extra_data,
+            train_seconds=card.train_seconds,
+        )
         command = ["epsboard", "reproduce", name, "--scale", self.scale, *self._data_arguments()]
         command += [word for key, value in settings.items() for word in ("--set", f"{key}={json.dumps(value)}")]
-        facts = dict(name=recipe.name, details=details, scale=self.scale, recipe=recipe.name, trained_on=card.data.name, alarms=card.alarms, rerun=command)
-        self._file(ModelSpec(model=str(folder)), facts, examples, norm=recipe.norm, eps=recipe.eps, certify=recipe.certify, log=folder / LOG_FILE)
+        facts = {
+            "name": recipe.name,
+            "details": details,
+            "scale": self.scale,
+            "recipe": recipe.name,
+            "trained_on": card.data.name,
+            "alarms": card.alarms,
+            "rerun": command,
+        }
+        self._file(
+            ModelSpec(model=str(folder)),
+            facts,
+            examples,
+            norm=recipe.norm,
+            eps=recipe.eps,
+            certify=recipe.certify,
+            log=folder / LOG_FILE,
+        )
 
     def _published_row(self, name: str) -> None:
         """Measure a model whose authors published it, under the threat model of Table 1."""
         identifier = name.removeprefix("robustbench:")
-        facts: dict[str, Any] = dict(name=identifier, details=Details(family=recipes.OTHER))
+        facts: dict[str, Any] = {"name": identifier, "details": Details(family=methods.OTHER)}
         for row in table_1().query("robustbench == @identifier").to_dict("records"):
-            details = Details(title=row["title"], family=row["family"], paper=row["paper"], paper_url=row["url"], architecture=row["architecture"], extra_data=ExtraData(kind=row["extra_data"]))
-            facts |= dict(details=details, recipe=row["recipe"])
-        facts |= dict(scale="published weights", rerun=["epsboard", "reproduce", name, *self._data_arguments()])
-        self._file(ModelSpec(model=name), facts, load_data(self.test_source or self.source, "test", self.n), eps="8/255")
+            details = Details(
+                title=row["title"],
+                family=row["family"],
+                paper=row["paper"],
+                paper_url=row["url"],
+                architecture=row["architecture"],
+                extra_data=ExtraData(kind=row["extra_data"]),
+            )
+            facts |= {"details": details, "recipe": row["recipe"]}
+        facts |= {"scale": "published weights", "rerun": ["epsboard", "reproduce", name, *self._data_arguments()]}
+        self._file(
+            ModelSpec(model=name), facts, load_data(self.test_source or self.source, "test", self.n), eps="8/255"
+        )
 
     def _data_arguments(self) -> list[str]:
         given = {"--data": self.source, "--test-data": self.test_source, "--n": self.n}
@@ -121,5 +161,15 @@ class Reproduction:
         if earlier and earlier.entry.model == stored and earlier.main.data.sha256 == test.sha256:
             scored = earlier
         else:
-            scored = add_entry(self.results, entry, files, loaded.model.to(best_device()), test, overwrite=self.overwrite, cluster=Cluster(), allow_chance=True, **options)
+            scored = add_entry(
+                self.results,
+                entry,
+                files,
+                loaded.model.to(best_device()),
+                test,
+                overwrite=self.overwrite,
+                cluster=Cluster(),
+                allow_chance=True,
+                **options,
+            )
         console.print(f"{entry.name}: {scored.summary}")

@@ -58,7 +58,9 @@ def drafting(results: Path, name: str, overwrite: bool) -> Iterator[Path]:
             # Case is ignored, since some file systems would merge the two.
             taken = [path.name for path in results.iterdir() if path.name.lower() == name.lower()]
         if taken and (not overwrite or taken != [name] or not (target / ENTRY_FILE).is_file()):
-            raise InputError(f"{results / taken[0]} already exists; choose another name, or replace an entry with --overwrite")
+            raise InputError(
+                f"{results / taken[0]} already exists; choose another name, or replace an entry with --overwrite"
+            )
         # A damaged neighbour would stop the table from being written, so find it before any attack runs.
         for other in results.glob(f"[!.]*/{ENTRY_FILE}"):
             if other.parent != target:

@@ -27,10 +27,12 @@ MAX_BUNDLED_BYTES = 50 * 2**20  # GitHub warns of larger files
 BUNDLE = "model"
 
 
-def portable(spec: ModelSpec, weights: Path | None, url: str | None, limit: float = MAX_BUNDLED_BYTES) -> tuple[ModelSpec, dict[str, Path]]:
+def portable(
+    spec: ModelSpec, weights: Path | None, url: str | None, limit: float = MAX_BUNDLED_BYTES
+) -> tuple[ModelSpec, dict[str, Path]]:
     """The spec as an entry stores it, and the local files that go into the entry with it."""
     files: dict[str, Path] = {}
-    changes: dict[str, str | None] = {"sha256": weights and file_sha256(weights)}
+    changes: dict[str, str | None] = {"sha256": file_sha256(weights) if weights else None}
     if spec.runs_code:
         file, _, factory = spec.model.rpartition(":")
         files["model.py"], changes["model"] = Path(file).expanduser(), f"{BUNDLE}/model.py:{factory}"
@@ -51,21 +53,51 @@ def portable(spec: ModelSpec, weights: Path | None, url: str | None, limit: floa
 
 def located(spec: ModelSpec, folder: Path) -> ModelSpec:
     """A stored spec, with its local files found in the entry's folder."""
-    local = {field: str(folder / value) for field in ("model", "weights") if (value := getattr(spec, field)) and value.partition("/")[0] == BUNDLE}
+    local = {
+        field: str(folder / value)
+        for field in ("model", "weights")
+        if (value := getattr(spec, field)) and value.partition("/")[0] == BUNDLE
+    }
     return spec.model_copy(update=local)
 
 
-def add_entry(results: Path, entry: Entry, files: dict[str, Path], model: nn.Module, data: Data, *, overwrite: bool = False, log: Path | None = None, cluster: Cluster | None = None, **options: Any) -> Scored:
+def add_entry(
+    results: Path,
+    entry: Entry,
+    files: dict[str, Path],
+    model: nn.Module,
+    data: Data,
+    *,
+    overwrite: bool = False,
+    log: Path | None = None,
+    cluster: Cluster | None = None,
+    **options: Any,
+) -> Scored:
     """Run the entry's evaluations and put it in place. Takes the options of `evaluate`; a killed call resumes."""
     cluster, certify = cluster or Cluster.join(), options.pop("certify", False)
     with ExitStack() as stack:
         draft = cluster.from_leader(lambda: stack.enter_context(store.drafting(results, entry.name, overwrite)))
-        cluster.from_leader(lambda: _drop_other_work(draft, f"{entry.model_dump_json()} {weights_sha256(model)} {data.sha256} {options} {certify}"))
+        cluster.from_leader(
+            lambda: _drop_other_work(
+                draft, f"{entry.model_dump_json()} {weights_sha256(model)} {data.sha256} {options} {certify}"
+            )
+        )
         for protocol in entry.evaluations:
             if not cluster.from_leader((draft / protocol / RECORD_FILE).exists):
-                evaluate(model, data, protocol=protocol, certify=certify and protocol == "adaptive", out=draft / protocol, cluster=cluster, **options)
+                evaluate(
+                    model,
+                    data,
+                    protocol=protocol,
+                    certify=certify and protocol == "adaptive",
+                    out=draft / protocol,
+                    cluster=cluster,
+                    **options,
+                )
         if cluster.leads:
-            for name, path in {**{f"{BUNDLE}/{name}": path for name, path in files.items()}, **({LOG_FILE: log} if log else {})}.items():
+            for name, path in {
+                **{f"{BUNDLE}/{name}": path for name, path in files.items()},
+                **({LOG_FILE: log} if log else {}),
+            }.items():
                 (draft / name).parent.mkdir(exist_ok=True)
                 shutil.copyfile(path, draft / name)
             entry.write(draft / ENTRY_FILE)
@@ -84,8 +116,17 @@ def _drop_other_work(draft: Path, identity: str) -> None:
 def merge_outside(folder: Path, model: nn.Module, data: Data, images: Replay) -> Scored:
     """Verify adversarial images from elsewhere, and add those that work to the entry's best-known figure."""
     scored = Scored.read(folder)
-    name, threat = f"replay-{sum(name.startswith('replay') for name in scored.records) + 1}", scored.main.threat
-    result = evaluate(model, data, norm=threat.norm, eps=threat.eps, protocol="replay", replay=images, allow_chance=True, cluster=Cluster())
+    name, threat = (f"replay-{sum(name.startswith('replay') for name in scored.records) + 1}", scored.main.threat)
+    result = evaluate(
+        model,
+        data,
+        norm=threat.norm,
+        eps=threat.eps,
+        protocol="replay",
+        replay=images,
+        allow_chance=True,
+        cluster=Cluster(),
+    )
     if result.record.model != scored.main.model:
         raise InputError(f"the weights are not those that {folder} was measured on")
     with store.drafting(folder.resolve().parent, scored.entry.name, overwrite=True) as draft:
@@ -98,8 +139,12 @@ def merge_outside(folder: Path, model: nn.Module, data: Data, images: Replay) ->
 
 def check_may_run(scored: Scored, run_code: bool) -> None:
     if scored.entry.model.runs_code and not run_code:
-        raise InputError(f"{scored.folder} builds its model with the submitter's Python; read it, then allow it with --run-code")
+        raise InputError(
+            f"{scored.folder} builds its model with the submitter's Python; read it, then allow it with --run-code"
+        )
 
 
 def rebuild(scored: Scored, data: Data) -> nn.Module:
-    return load_model(located(scored.entry.model, scored.folder), data.shape, scored.main.model.classes).model.to(best_device())
+    return load_model(located(scored.entry.model, scored.folder), data.shape, scored.main.model.classes).model.to(
+        best_device()
+    )

@@ -10,11 +10,12 @@ from harness.statistics import interval, paired_p
 from leaderboard.entry import Scored
 
 SIGNIFICANCE = 0.05
-COLUMNS = (
-    "name title family paper scale board rank data norm eps n clean_accuracy robust_accuracy robust_low robust_high "
-    "pgd_accuracy autoattack_accuracy adaptive_accuracy certified_accuracy flags extra_data architecture parameters "
-    "train_seconds recipe"
-).split()
+COLUMNS = [
+    "name", "title", "family", "paper", "scale", "board", "rank", "data", "norm", "eps", "n",
+    "clean_accuracy", "robust_accuracy", "robust_low", "robust_high",
+    "pgd_accuracy", "autoattack_accuracy", "adaptive_accuracy", "certified_accuracy",
+    "flags", "extra_data", "architecture", "parameters", "train_seconds", "recipe",
+]  # fmt: skip
 
 
 def boards(entries: Sequence[Scored]) -> dict[str, list[Scored]]:

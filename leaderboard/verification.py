@@ -37,7 +37,9 @@ def _findings(scored: Scored, model: nn.Module, data: Data, seed: int) -> Iterat
     main = scored.main
 
     def measure(protocol: str, seed: int, **options: Any) -> Record:
-        return evaluate(model, data, None, main.threat.norm, main.threat.eps, protocol, seed, allow_chance=True, **options).record
+        return evaluate(
+            model, data, None, main.threat.norm, main.threat.eps, protocol, seed, allow_chance=True, **options
+        ).record
 
     fresh = measure("adaptive", seed, certify=main.certified is not None)
     if fresh.model != main.model:
@@ -50,7 +52,7 @@ def _findings(scored: Scored, model: nn.Module, data: Data, seed: int) -> Iterat
     # A random model's votes change with the seed.
     allowed = max(1, int((0.02 if "random" in fresh.flags else FRESH_TOLERANCE[main.threat.norm]) * main.n))
     if (fell := int((scored.robust & ~fresh.robust).sum())) > allowed:
-        yield f"a fresh attack with seed {seed} breaks {fell} examples that the entry calls robust (tolerance {allowed})"
+        yield f"a fresh attack with seed {seed} breaks {fell} examples called robust (tolerance {allowed})"
     if sum(main.certified or ()) > sum(fresh.certified or ()) + 1:
         yield f"certified accuracy is {fresh.certified_accuracy:.2%}, not {main.certified_accuracy:.2%}"
 
@@ -63,10 +65,15 @@ def _findings(scored: Scored, model: nn.Module, data: Data, seed: int) -> Iterat
         replayed = measure("replay", record.seed, replay=load_perturbations(path, data) if path.exists() else {})
         # One example may lie so near the boundary that another machine rounds it across.
         if record.labels != replayed.labels or (record.clean_correct != replayed.clean_correct).sum() > 1:
-            yield f"{name}: clean accuracy is {replayed.clean_accuracy:.2%}, and the examples differ from the stated {record.clean_accuracy:.2%}"
-        if fell := sum(claim is None and found == "replay" for claim, found in zip(record.broken_by, replayed.broken_by, strict=True)):
+            yield f"{name}: the clean outcomes differ from those stated; accuracy is {replayed.clean_accuracy:.2%}"
+        if fell := sum(
+            claim is None and found == "replay"
+            for claim, found in zip(record.broken_by, replayed.broken_by, strict=True)
+        ):
             yield f"{name}: its own adversarial examples break {fell} examples that it calls robust"
         if path.exists() and (unproven := int((replayed.robust & ~record.robust).sum())) > allowed:
             yield f"{name}: {unproven} examples that it calls broken have no adversarial example that works"
-        if record.protocol == "pgd" and (record.robust & ~measure("pgd", record.seed).robust).sum() > max(allowed, main.n // 100):
+        if record.protocol == "pgd" and (record.robust & ~measure("pgd", record.seed).robust).sum() > max(
+            allowed, main.n // 100
+        ):
             yield f"{name}: running it again gives a lower figure"

@@ -18,7 +18,7 @@ class Average(nn.Module):
     def update(self, step: int) -> None:
         # The cap keeps a short run from staying near its initial weights.
         decay = min(self.decay, (1 + step) / (10 + step))
-        torch._foreach_lerp_(*self.weights, 1 - decay)  # type: ignore[call-overload]
+        torch._foreach_lerp_(*self.weights, 1 - decay)  # type: ignore[arg-type]
 
     def finish_epoch(self) -> None:
         """The average runs on the live model's BatchNorm statistics, as in Rebuffi et al."""

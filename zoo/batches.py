@@ -1,4 +1,7 @@
-"""Training batches, augmented on the device. Each is a function of the seed and its number, so resuming needs no RNG state."""
+"""Training batches, augmented on the device.
+
+Each is a function of the seed and its number, so resuming needs no generator state.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -48,7 +51,10 @@ def boxes(images: Tensor, draws: Draws, sides: Tensor) -> Tensor:
     """Masks of boxes around random centres, cut by the edge. `sides` are shares of the image's."""
     centers = draws.uniform(2)
     rows, columns = (
-        (((torch.arange(extent, device=images.device) + 0.5) / extent - centers[:, axis, None]).abs() < sides[:, None] / 2).float()
+        (
+            ((torch.arange(extent, device=images.device) + 0.5) / extent - centers[:, axis, None]).abs()
+            < sides[:, None] / 2
+        ).float()
         for axis, extent in enumerate(images.shape[2:])
     )
     return rows[:, None, :, None] * columns[:, None, None, :]
@@ -64,7 +70,9 @@ def mix(images: Tensor, targets: Tensor, draws: Draws, kind: str) -> tuple[Tenso
 
 
 class Batches:
-    def __init__(self, recipe: Recipe, data: Data, classes: int, pool: Pool | None, device: torch.device, cluster: Cluster) -> None:
+    def __init__(
+        self, recipe: Recipe, data: Data, classes: int, pool: Pool | None, device: torch.device, cluster: Cluster
+    ) -> None:
         self.recipe, self.classes, self.pool, self.device = recipe, classes, pool, device
         self.pixels, self.labels = data.pixels.to(device).contiguous(), data.labels.to(device)
         size = recipe.batch_size
@@ -88,7 +96,11 @@ class Batches:
                 drawn, extra, extra_labels = self.pool.draw(self.from_pool, generator, self.device)
                 if extra.dtype != pixels.dtype:
                     pixels, extra = as_unit_range(pixels), as_unit_range(extra)
-                index, pixels, labels = torch.cat([index, count + drawn]), torch.cat([pixels, extra]), torch.cat([labels, extra_labels])
+                index, pixels, labels = (
+                    torch.cat([index, count + drawn]),
+                    torch.cat([pixels, extra]),
+                    torch.cat([labels, extra_labels]),
+                )
             yield self._augmented(epoch * self.per_epoch + step, index, pixels, labels)
 
     def _augmented(self, number: int, index: Tensor, pixels: Tensor, labels: Tensor) -> Batch:

@@ -23,7 +23,9 @@ class Checkpoint:
             return None
         saved = load_torch_file(self.path)
         if (saved.get("format"), saved.get("identity")) != (FORMAT, self.identity):
-            raise InputError(f"{self.path} is the state of a run with other settings or data; choose another output folder")
+            raise InputError(
+                f"{self.path} is the state of a run with other settings or data; choose another folder, or delete it"
+            )
         state: dict[str, Any] = saved["state"]
         return state
 

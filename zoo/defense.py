@@ -53,7 +53,7 @@ class Defense(nn.Module):
         """The recipe's settings for this defense, validated."""
         if recipe.threat.norm not in cls.norms:
             raise InputError(f"{recipe.defense} is defined for {' and '.join(cls.norms)} only, not {recipe.norm}")
-        known = dict.fromkeys(Recipe.model_fields) | {
+        known: dict[str, Any] = dict.fromkeys(Recipe.model_fields) | {
             name: hint
             for name, hint in get_type_hints(cls, include_extras=True).items()
             if hasattr(cls, name) and name not in nn.Module.__annotations__ and get_origin(hint) is not ClassVar

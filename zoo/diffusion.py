@@ -22,7 +22,9 @@ def _diffusers() -> ModuleType:
     try:
         import diffusers
     except ImportError:
-        raise InputError('generating images of this size needs the diffusers package: pip install ".[generate]"') from None
+        raise InputError(
+            'generating images of this size needs the diffusers package: pip install ".[generate]"'
+        ) from None
     module: ModuleType = diffusers
     return module
 
@@ -51,7 +53,11 @@ class _Dense(nn.Module):
 
     def __init__(self, pixels: int, classes: int, width: int = 256) -> None:
         super().__init__()
-        self.classes, self.entry, self.exit = nn.Embedding(classes, width), nn.Linear(pixels + 16, width), nn.Linear(width, pixels)
+        self.classes, self.entry, self.exit = (
+            nn.Embedding(classes, width),
+            nn.Linear(pixels + 16, width),
+            nn.Linear(width, pixels),
+        )
         self.blocks = nn.ModuleList(nn.Sequential(nn.SiLU(), nn.Linear(width, width)) for _ in range(3))
 
     def forward(self, images: Tensor, level: Tensor, labels: Tensor) -> Tensor:

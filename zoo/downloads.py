@@ -45,7 +45,9 @@ def _from_hub(location: str) -> Path:
         for file in files:
             with suppress(EntryNotFoundError):
                 return Path(hf_hub_download("/".join(parts[:2]), file, revision=revision or None))
-    raise InputError(f"found no {' or '.join(files)} in {'/'.join(parts[:2])} on Hugging Face; name the file as hf:OWNER/REPO/FILE")
+    raise InputError(
+        f"found no {' or '.join(files)} in {'/'.join(parts[:2])} on Hugging Face; name the file as hf:OWNER/REPO/FILE"
+    )
 
 
 def _download(url: str, sha256: str | None) -> Path:

@@ -1,6 +1,7 @@
 """Making a pool of synthetic images. Both the generator's training and the sampling resume."""
 
 import math
+import re
 import shutil
 import time
 from collections.abc import Iterator
@@ -81,11 +82,34 @@ def _train_edm(data: Data, classes: int, steps: int, seed: int, checkpoint: Chec
                 optimizer.zero_grad()
                 advance(1)
             seconds += time.perf_counter() - started
-            checkpoint.write({"model": model.state_dict(), "optimizer": optimizer.state_dict(), "done": done, "seconds": seconds})
+            checkpoint.write(
+                {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "done": done, "seconds": seconds}
+            )
     return model, seconds
 
 
-def generate(kind: str, count: int, data: Data, labeller: nn.Module, folder: Path, steps: int, seed: int = 0, cluster: Cluster | None = None) -> Made:
+def _generator(
+    kind: str, data: Data, classes: int, steps: int, seed: int, checkpoint: Checkpoint, cluster: Cluster
+) -> tuple[nn.Module, float, str]:
+    """The model, the seconds that it took to train, and how a row describes it."""
+    # The public DDPM has seen CIFAR-10's training set alone. For other data it would be outside data.
+    if kind == "ddpm" and data.shape == (3, 32, 32) and re.search(r"cifar-?10(?!0)", data.source.lower()):
+        return PretrainedDdpm(), 0.0, f"sampled from {PRETRAINED_DDPM}"
+    model, seconds = cluster.from_leader(lambda: _train_edm(data, classes, steps, seed, checkpoint))
+    conditioning = "a class-conditional" if kind == "edm" else "an unconditional"
+    return model, seconds, f"sampled from {conditioning} diffusion model trained on the training set"
+
+
+def generate(
+    kind: str,
+    count: int,
+    data: Data,
+    labeller: nn.Module,
+    folder: Path,
+    steps: int,
+    seed: int = 0,
+    cluster: Cluster | None = None,
+) -> Made:
     """Write `count` labelled images like `data` to folder/pool.npz, under the keys `image` and `label`.
 
     `ddpm` samples without classes, and the labeller names each image. `edm` samples five times as many by class, and
@@ -97,21 +121,35 @@ def generate(kind: str, count: int, data: Data, labeller: nn.Module, folder: Pat
     if not summary.exists():
         classes = int(data.labels.max()) + 1 if kind == "edm" else 1
         with own_generators(device):
-            if kind == "ddpm" and data.shape == (3, 32, 32) and "cifar10" in data.source.lower().replace("-", "").replace("cifar100", ""):
-                model, seconds, note = PretrainedDdpm(), 0.0, f"sampled from {PRETRAINED_DDPM}"
-            else:
-                model, seconds = cluster.from_leader(lambda: _train_edm(data, classes, steps, seed, Checkpoint(folder / "generator.pt", identity)))  # type: ignore[assignment]
-                note = f"sampled from {'a class-conditional' if kind == 'edm' else 'an unconditional'} diffusion model trained on the training set"
+            model, seconds, note = _generator(
+                kind, data, classes, steps, seed, Checkpoint(folder / "generator.pt", identity), cluster
+            )
         model = model.to(device, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
-        shards = _sample_shards(model, labeller, data, classes, count * OVERSAMPLING[kind], seed, folder, identity, cluster)
-        cluster.from_leader(lambda: _assemble(shards, count, folder, Generated(identity=identity, note=f"{note}; model-labelled", seconds=seconds)))
+        shards = _sample_shards(
+            model, labeller, data, classes, count * OVERSAMPLING[kind], seed, folder, identity, cluster
+        )
+        cluster.from_leader(
+            lambda: _assemble(
+                shards, count, folder, Generated(identity=identity, note=f"{note}; model-labelled", seconds=seconds)
+            )
+        )
     made = Generated.read(summary)
     if made.identity != identity:
         raise InputError(f"{folder} holds a pool made with other settings; choose another folder, or delete it")
     return Made(folder / POOL_FILE, made.note, made.seconds)
 
 
-def _sample_shards(model: nn.Module, labeller: nn.Module, like: Data, classes: int, count: int, seed: int, folder: Path, identity: str, cluster: Cluster) -> list[Checkpoint]:
+def _sample_shards(
+    model: nn.Module,
+    labeller: nn.Module,
+    like: Data,
+    classes: int,
+    count: int,
+    seed: int,
+    folder: Path,
+    identity: str,
+    cluster: Cluster,
+) -> list[Checkpoint]:
     device = best_device()
     size = 1000 if device.type == "cuda" or math.prod(like.shape) <= LARGEST_DENSE_INPUT else 50
     starts = range(0, count, size)
@@ -119,15 +157,24 @@ def _sample_shards(model: nn.Module, labeller: nn.Module, like: Data, classes: i
     with progress("sampling", count) as advance, torch.no_grad():
         for start, shard in list(zip(starts, shards, strict=True))[cluster.rank :: cluster.size]:
             if not shard.read():
-                started, numbers = time.perf_counter(), torch.arange(start, min(start + size, count), device=device)
+                started, numbers = (time.perf_counter(), torch.arange(start, min(start + size, count), device=device))
                 with _precision(like, device):
-                    images = sample(model, Draws(numbers.int()).fork(seed).normal(*like.shape), numbers % classes, SAMPLING_STEPS)
+                    images = sample(
+                        model, Draws(numbers.int()).fork(seed).normal(*like.shape), numbers % classes, SAMPLING_STEPS
+                    )
                 pixels = ((images + 1) * 127.5).round().to(torch.uint8).cpu()
                 confidence, labels = predict(labeller, Data(pixels, numbers.cpu()))
                 if classes > 1:
                     # An image that the labeller reads as another class ranks last.
-                    confidence, labels = confidence * (labels == numbers.cpu() % classes), numbers.cpu() % classes
-                shard.write({"pixels": pixels, "labels": labels, "confidence": confidence, "seconds": time.perf_counter() - started})
+                    confidence, labels = (confidence * (labels == numbers.cpu() % classes), numbers.cpu() % classes)
+                shard.write(
+                    {
+                        "pixels": pixels,
+                        "labels": labels,
+                        "confidence": confidence,
+                        "seconds": time.perf_counter() - started,
+                    }
+                )
             advance(size * cluster.size)
     cluster.gather(None)
     return shards

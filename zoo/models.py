@@ -11,7 +11,7 @@ from harness.layers import Normalize
 from zoo import architectures
 from zoo.card import CARD_FILE, WEIGHTS_FILE, Card, pretrained_names, trained_folder
 from zoo.downloads import fetch
-from zoo.recipes import METHODS
+from zoo.methods import METHODS
 from zoo.robustbench_zoo import load_robustbench
 from zoo.spec import ModelSpec
 from zoo.user_code import import_object
@@ -50,7 +50,9 @@ def load_model(spec: ModelSpec, shape: tuple[int, int, int] = (3, 32, 32), class
         elif folder := trained_folder(name):
             card = Card.read(folder / CARD_FILE)
             recipe = card.recipe
-            model = architectures.build(recipe.architecture, card.data.shape, card.classes, recipe.activation, recipe.phases)
+            model = architectures.build(
+                recipe.architecture, card.data.shape, card.classes, recipe.activation, recipe.phases
+            )
             weights = weights or fetch(str(folder / WEIGHTS_FILE), card.weights_sha256)
         elif not architectures.is_architecture(name):
             raise _unknown(name)
@@ -81,7 +83,9 @@ def _from_factory(name: str) -> nn.Module:
     return model
 
 
-def _from_library(library: str, name: str, classes: int | None, pretrained: bool) -> tuple[nn.Module, Statistics | None]:
+def _from_library(
+    library: str, name: str, classes: int | None, pretrained: bool
+) -> tuple[nn.Module, Statistics | None]:
     """The library's own weights come with its normalization. The user's do not, since theirs is unknown."""
     if not find_spec(library):
         raise InputError(f'{library}:NAME needs the {library} package: pip install ".[{library}]"')
@@ -105,5 +109,18 @@ def _unknown(name: str) -> InputError:
     if Path(name).is_dir():
         return InputError(f"{name} holds no {CARD_FILE}, so it is not a folder that `train` has finished")
     if Path(name).is_file():
-        return InputError(f"{name} is a file: give a model as FILE.py:factory or an architecture, and its weights with --weights")
-    return unknown(name, [*pretrained_names(), *architectures.ARCHITECTURES, "timm:NAME", "torchvision:NAME", "robustbench:NAME", "FILE.py:factory"], "model")
+        return InputError(
+            f"{name} is a file: give a model as FILE.py:factory or an architecture, and its weights with --weights"
+        )
+    return unknown(
+        name,
+        [
+            *pretrained_names(),
+            *architectures.ARCHITECTURES,
+            "timm:NAME",
+            "torchvision:NAME",
+            "robustbench:NAME",
+            "FILE.py:factory",
+        ],
+        "model",
+    )

@@ -28,12 +28,19 @@ def accuracies(net: Network, data: Data, threat: Threat) -> Row:
     engine, device = net.frozen(statistics="running"), device_of(net)
     counts = torch.zeros(3, device=device)
     for index in torch.arange(len(data)).split(BATCH_SIZE):
-        ball, labels = BALLS[threat.norm](data.images(index, device), threat.eps), data.labels[index].to(device)
+        ball, labels = (BALLS[threat.norm](data.images(index, device), threat.eps), data.labels[index].to(device))
         start, objective = ball.sample(Draws(data.keys[index].to(device))), cross_entropy(labels)
-        points = ball.center, ascend(engine, ball, objective, ball.center, 1, 1), ascend(engine, ball, objective, start, STEPS, 0.25)
+        points = (
+            ball.center,
+            ascend(engine, ball, objective, ball.center, 1, 1),
+            ascend(engine, ball, objective, start, STEPS, 0.25),
+        )
         correct = torch.stack([engine.logits(images).argmax(1) == labels for images in points])
         counts += (correct & correct[0]).sum(1)
-    return {attack: round(count / len(data), 5) for attack, count in zip(("clean", "fgsm", "pgd"), counts.tolist(), strict=True)}
+    return {
+        attack: round(count / len(data), 5)
+        for attack, count in zip(("clean", "fgsm", "pgd"), counts.tolist(), strict=True)
+    }
 
 
 def collapsed(log: list[Row]) -> bool:

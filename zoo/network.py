@@ -43,7 +43,11 @@ class Twin:
                 layer.to(dtype)
         folded_ids = {id(tensor) for conv, _, _ in self.folds for tensor in conv.parameters()}
         originals = model.state_dict(keep_vars=True)
-        mirrored = {name: tensor for name, tensor in self.model.state_dict(keep_vars=True).items() if id(tensor) not in folded_ids}
+        mirrored = {
+            name: tensor
+            for name, tensor in self.model.state_dict(keep_vars=True).items()
+            if id(tensor) not in folded_ids
+        }
         self.targets, self.sources = list(mirrored.values()), [originals[name] for name in mirrored]
         if not next(model.parameters()).is_cuda:
             speed_up_gradients(self.model)
@@ -53,8 +57,12 @@ class Twin:
         for target, source in zip(self.targets, self.sources, strict=True):
             target.copy_(source)
         for folded, conv, norm in self.folds:
-            assert norm.running_mean is not None and norm.running_var is not None and folded.bias is not None
-            weight, bias = fuse_conv_bn_weights(conv.weight, conv.bias, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias)
+            assert norm.running_mean is not None
+            assert norm.running_var is not None
+            assert folded.bias is not None
+            weight, bias = fuse_conv_bn_weights(
+                conv.weight, conv.bias, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
+            )
             folded.weight.copy_(weight)
             folded.bias.copy_(bias)
 

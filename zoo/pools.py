@@ -47,7 +47,9 @@ def read_pool(path: Path, like: Data, classes: int, labeller: nn.Module | None) 
     with blamed_on(f"cannot read the pool {path}"):
         pixels = as_pixels(stored[find_key(stored, IMAGE_KEYS)] if isinstance(stored, Mapping) else stored)
         if pixels.shape[1:] != like.shape:
-            raise InputError(f"the pool's images have shape {tuple(pixels.shape[1:])}, but the training images {like.shape}")
+            raise InputError(
+                f"the pool's images have shape {tuple(pixels.shape[1:])}, but the training images {like.shape}"
+            )
         if labeller:
             return pseudo_labelled(pixels, labeller)
         labels = as_labels(stored[find_key(stored, LABEL_KEYS)], len(pixels))
@@ -65,7 +67,16 @@ def screened(pool: Data, reserved: Sequence[Data]) -> Tensor:
     return (~leaked).nonzero().flatten()
 
 
-def make_pool(recipe: Recipe, labelled: Data, held_back: Data, reserved: Sequence[Data], labeller: nn.Module | None, classes: int, folder: Path, cluster: Cluster) -> Pool | None:
+def make_pool(
+    recipe: Recipe,
+    labelled: Data,
+    held_back: Data,
+    reserved: Sequence[Data],
+    labeller: nn.Module | None,
+    classes: int,
+    folder: Path,
+    cluster: Cluster,
+) -> Pool | None:
     if not recipe.pool_share:
         return None
     if recipe.pool:
@@ -75,7 +86,9 @@ def make_pool(recipe: Recipe, labelled: Data, held_back: Data, reserved: Sequenc
     if labeller is None:
         raise InputError("generated or held-back images need a labeller, such as labeller=plain")
     if recipe.generator:
-        made = generate(recipe.generator, recipe.pool_size, labelled, labeller, folder, recipe.generator_steps, recipe.seed, cluster)
+        made = generate(
+            recipe.generator, recipe.pool_size, labelled, labeller, folder, recipe.generator_steps, recipe.seed, cluster
+        )
         data = read_pool(made.path, labelled, classes, None)
         usable = screened(data, reserved)
         return Pool(data, usable, ExtraData(kind="synthetic", images=len(usable), note=made.note), made.seconds)

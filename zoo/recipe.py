@@ -41,7 +41,7 @@ class Recipe(Frozen):
     lr: float = Field(ge=0)
     schedule: Schedule = Field(min_length=2)
     cosine: bool = False  # falling parts of the schedule follow a cosine
-    weight_decay: float = Field(5e-4, ge=0)
+    weight_decay: float = Field(default=5e-4, ge=0)
     decay_norms: bool = True
     clip: PositiveFloat | None = None
     averaging: Share = 0.0

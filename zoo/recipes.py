@@ -1,106 +1,82 @@
 """The named recipes. Each is a scale's defaults, then the method's settings, then its settings for that scale."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 from harness.errors import blamed_on, lookup
+from zoo.methods import METHODS, OTHER, Method, Settings
 from zoo.recipe import Recipe, drops_at, peak_at
 
-Settings = dict[str, Any]
-
 SCALES: dict[str, Settings] = {
-    "demo": dict(architecture="demo", eps=0.15, epochs=30, batch_size=64, lr=0.06, schedule=peak_at(0.3), attack_steps=5, attack_step_size=0.4, crop=0, flip=False, validation=150, monitor=150, mixed_precision=False, pool_size=4000, generator_steps=2500),
-    "cpu": dict(architecture="small", eps="8/255", epochs=10, lr=0.2, schedule=peak_at(0.3), attack_steps=4, attack_step_size=0.45, crop=2, validation=500, monitor=250, half_weights=True, pool_size=1000, generator_steps=1500),
-    "gpu": dict(architecture="preact-resnet18", eps="8/255", epochs=30, lr=0.2, schedule=peak_at(0.4), monitor=1000, pool_size=100_000, generator_steps=10_000),
-    "paper": dict(architecture="preact-resnet18", eps="8/255", epochs=200, lr=0.1, schedule=drops_at(200, 100, 150), monitor=1000, pool_size=1_000_000, generator_steps=400_000),
+    "demo": dict(
+        architecture="demo",
+        eps=0.15,
+        epochs=30,
+        batch_size=64,
+        lr=0.06,
+        schedule=peak_at(0.3),
+        attack_steps=5,
+        attack_step_size=0.4,
+        crop=0,
+        flip=False,
+        validation=150,
+        monitor=150,
+        mixed_precision=False,
+        pool_size=4000,
+        generator_steps=2500,
+    ),
+    "cpu": dict(
+        architecture="small",
+        eps="8/255",
+        epochs=24,
+        lr=0.2,
+        schedule=peak_at(0.3),
+        attack_steps=4,
+        attack_step_size=0.45,
+        crop=2,
+        validation=500,
+        monitor=250,
+        half_weights=True,
+        pool_size=1000,
+        generator_steps=1500,
+    ),
+    "gpu": dict(
+        architecture="preact-resnet18",
+        eps="8/255",
+        epochs=30,
+        lr=0.2,
+        schedule=peak_at(0.4),
+        monitor=1000,
+        pool_size=100_000,
+        generator_steps=10_000,
+    ),
+    "paper": dict(
+        architecture="preact-resnet18",
+        eps="8/255",
+        epochs=200,
+        lr=0.1,
+        schedule=drops_at(200, 100, 150),
+        monitor=1000,
+        pool_size=1_000_000,
+        generator_steps=400_000,
+    ),
 }
 DEFAULT_DATA = {"demo": "digits", "cpu": "cifar10", "gpu": "cifar10", "paper": "cifar10"}
 
-REGULARIZATION = "Regularization"
-ENSEMBLES = "Ensembles"
-DATA = "Data generation and augmentation"
-EFFICIENT = "Efficient training"
-OTHER = "Other"
-CERTIFIED = "Certified"
-BASELINES = "Baselines"
-FAMILIES = (REGULARIZATION, ENSEMBLES, DATA, EFFICIENT, OTHER, CERTIFIED, BASELINES)
-
-
-@dataclass(frozen=True)
-class Method:
-    title: str
-    family: str | None  # None for a recipe that only serves others
-    citation: str
-    always: Settings
-    # Keyed by scale; "short" is every scale but `paper`.
-    scales: dict[str, Settings] = field(default_factory=dict)
-    # Epochs at the short scales, as a multiple of the scale's.
-    length: float = 1.0
-
-
-def _method(title: str, family: str | None, citation: str, always: Settings, length: float = 1.0, **scales: Settings) -> Method:
-    return Method(title, family, citation, always, scales, length)
-
-
-_MADRY = dict(architecture="wrn-34-10", epochs=205, schedule=drops_at(205, 102.5, 153.75), weight_decay=2e-4, attack_statistics="batch")
-_WONG = dict(epochs=15, lr=0.2, schedule=peak_at(0.5))
-_EPS_031 = dict(eps=0.031, attack_step_size=0.007 / 0.031)
-_REBUFFI = dict(architecture="wrn-28-10", activation="silu", batch_size=1024, epochs=400, lr=0.4, optimizer="nesterov", schedule=peak_at(0.025), cosine=True, attack_adam=0.1, attack_statistics="batch")
-_AVERAGED = dict(defense="trades", averaging=0.995)
-_GENERATED = dict(_AVERAGED, pool_share=0.7, label_smoothing=0.1, labeller="plain")
-_SINGLE_STEP = dict(attack_statistics="batch")
-_CERTIFIED = dict(optimizer="adam", weight_decay=0, select="last", certify=True, mixed_precision=False)
-_FINE_TUNED = dict(defense="pgd-at", start_from="pgd-at", select="last")
-
-
-def _mixed(title: str, mix: str, **always: Any) -> Method:
-    return _method(title, DATA, "Rebuffi et al., 2021", dict(_AVERAGED, mix=mix, **always), paper=_REBUFFI)
-
-
-def _fine_tuned(norm: str, eps: float | str, digits_eps: float) -> Method:
-    return _method(f"PGD-AT fine-tuned for {norm}", None, "Croce et al., 2023", dict(_FINE_TUNED, norm=norm, eps=eps, lr=0.01), 0.2, demo=dict(eps=digits_eps), paper=dict(architecture="wrn-34-10", epochs=10, schedule=peak_at(0.3)))
-
-
-METHODS: dict[str, Method] = {
-    "plain": _method("Plain training", BASELINES, "", dict(defense="plain", select="last"), paper=dict(architecture="wrn-28-10")),
-    "fgsm": _method("FGSM-AT", BASELINES, "Goodfellow et al., 2015", dict(_SINGLE_STEP, defense="fgsm", select="last"), paper=_WONG),
-    "pgd-at": _method("PGD-AT", BASELINES, "Madry et al., 2018", dict(defense="pgd-at", select="last"), paper=_MADRY),
-    "early-stopping": _method("PGD-AT with early stopping", BASELINES, "Rice et al., 2020", dict(defense="pgd-at", schedule=drops_at(200, 100, 150)), demo=dict(lr=0.03), cpu=dict(lr=0.05), gpu=dict(lr=0.1), paper=dict(attack_statistics="batch")),
-    "trades": _method("TRADES", REGULARIZATION, "Zhang et al., 2019b", dict(defense="trades"), paper=dict(_EPS_031, architecture="wrn-34-10", epochs=76, schedule=drops_at(76, 75), weight_decay=2e-4)),
-    "mart": _method("MART", REGULARIZATION, "Wang et al., 2020", dict(defense="mart"), demo=dict(lr=0.03), cpu=dict(lr=0.1), gpu=dict(lr=0.1), paper=dict(_EPS_031, architecture="resnet18", epochs=120, lr=0.01, weight_decay=3.5e-3, schedule=drops_at(120, 75, 90, 100))),
-    "llr": _method("Local linearity regularization", REGULARIZATION, "Qin et al., 2019", dict(defense="llr"), 0.6, demo=dict(lr=0.02, epochs=30), cpu=dict(lr=0.05), gpu=dict(lr=0.1), paper=dict(architecture="wrn-28-8", activation="softplus", batch_size=64, epochs=128, schedule=drops_at(100, 80, 88, 96), weight_decay=2e-4, attack_adam=0.1, ramp=0.005)),
-    "nuat": _method("NuAT", REGULARIZATION, "Sriramanan et al., 2021", dict(defense="nuat", batch_size=64), cpu=dict(lr=0.1), gpu=dict(lr=0.1), paper=dict(architecture="resnet18", epochs=100, schedule=((0, 0), (0.4, 1), (0.8, 0.2), (0.85, 0.2), (0.85, 0.02), (0.9, 0.02), (0.9, 0.002), (1, 0.002)))),
-    "awp": _method("Adversarial weight perturbation", REGULARIZATION, "Wu et al., 2020", dict(defense="awp"), paper=dict(attack_statistics="batch")),
-    "ikl": _method("Improved KL", REGULARIZATION, "Cui et al., 2023", dict(defense="ikl", averaging=0.995), demo=dict(lr=0.02), cpu=dict(lr=0.1), paper=dict(architecture="wrn-34-10", lr=0.2, schedule=((0, 1), (1, 0)), cosine=True, attack_steps=5, attack_step_size=0.5, ramp=1.0)),
-    "ensemble-at": _method("Ensemble AT", ENSEMBLES, "Tramèr et al., 2018", dict(defense="ensemble-at", parents=("plain", "plain-2"), select="last"), paper=dict(architecture="wrn-28-10")),
-    "cat": _method("Collaborative AT", ENSEMBLES, "Liu et al., 2023", dict(defense="cat"), demo=dict(lr=0.15), paper=dict(architecture="resnet18")),
-    "soup": _method("Model soup", ENSEMBLES, "Croce et al., 2023", dict(defense="soup", epochs=0, parents=("pgd-at", "pgd-at-l2", "pgd-at-l1")), paper=dict(architecture="wrn-34-10")),
-    "rst": _method("Robust self-training", DATA, "Carmon et al., 2019", dict(defense="trades", held_back=0.5, pool_share=0.5, labeller="rst-labeller"), paper=dict(_EPS_031, architecture="wrn-28-10", batch_size=256, schedule=((0, 1), (1, 0)), cosine=True, optimizer="nesterov")),
-    "cutmix-wa": _mixed("CutMix with weight averaging", "cutmix", attack_labels=True),
-    "mixup-wa": _mixed("MixUp with weight averaging", "mixup", attack_labels=True),
-    "cutout-wa": _mixed("Cutout with weight averaging", "cutout"),
-    "ddpm-data": _method("DDPM data", DATA, "Gowal et al., 2021", dict(_GENERATED, generator="ddpm"), cpu=dict(pool_share=0.05), paper=_REBUFFI),
-    "edm-data": _method("EDM data", DATA, "Wang et al., 2023", dict(_GENERATED, generator="edm", beta=5.0, start="uniform"), cpu=dict(pool_share=0.05), paper=dict(_REBUFFI, batch_size=512, lr=0.2, attack_adam=0, decay_norms=False)),
-    "free": _method("Free AT", EFFICIENT, "Shafahi et al., 2019", dict(defense="free"), 0.4, short=dict(replays=4), demo=dict(lr=0.03), cpu=dict(lr=0.06), gpu=dict(replays=8, lr=0.04), paper=dict(_MADRY, epochs=26)),
-    "fast": _method("Fast AT", EFFICIENT, "Wong et al., 2020", dict(_SINGLE_STEP, defense="fast", stop_on_collapse=True), cpu=dict(epochs=15), gpu=_WONG, paper=_WONG),
-    "yopo": _method("YOPO", EFFICIENT, "Zhang et al., 2019a", dict(defense="yopo"), 0.5, short=dict(passes=3, inner_steps=3), demo=dict(lr=0.02, epochs=30), cpu=dict(lr=0.06), gpu=dict(lr=0.06), paper=dict(batch_size=256, epochs=36, lr=0.04, schedule=drops_at(36, 30, 34))),
-    "n-fgsm": _method("N-FGSM", EFFICIENT, "de Jorge et al., 2022", dict(_SINGLE_STEP, defense="n-fgsm"), cpu=dict(epochs=15), paper=dict(_WONG, epochs=30)),
-    "phase-shifted": _method("Phase-shifted AT", OTHER, "Kim et al., 2023", dict(_SINGLE_STEP, defense="phase-shifted", phases=3), paper=dict(_WONG, architecture="resnet18", epochs=30)),
-    "smooth": _method("Smooth activations", OTHER, "Xie et al., 2020", dict(defense="pgd-at", activation="silu"), paper=dict(epochs=110, schedule=drops_at(110, 100, 105))),
-    "adaptive-eps": _method("Instance-adaptive eps", OTHER, "Balaji et al., 2019", dict(defense="adaptive-eps"), 0.5, demo=dict(epochs=30), paper=dict(architecture="wrn-34-10", batch_size=256, epochs=110, schedule=drops_at(110, 70, 90, 100, by=0.2), attack_statistics="batch")),
-    "ddi": _method("Danskin's descent direction", OTHER, "Latorre et al., 2023", dict(defense="ddi"), 0.5, short=dict(attacks=3), demo=dict(epochs=20), paper=dict(architecture="resnet18", eps=0.031, attack_steps=7, attack_step_size=0.008 / 0.031)),
-    "ibp": _method("Interval bound propagation", CERTIFIED, "Gowal et al., 2019", dict(_CERTIFIED, defense="ibp"), short=dict(lr=5e-3), demo=dict(epochs=80), gpu=dict(architecture="cnn7", lr=1e-3), paper=dict(architecture="cnn7", epochs=3200, lr=1e-3, schedule=drops_at(3200, 2600, 3040))),
-    "fast-ibp": _method("Fast IBP", CERTIFIED, "Shi et al., 2021", dict(_CERTIFIED, defense="fast-ibp", clip=10), short=dict(lr=5e-3), demo=dict(epochs=80), gpu=dict(architecture="cnn7", lr=1e-3), paper=dict(architecture="cnn7", epochs=160, lr=5e-4, schedule=drops_at(160, 120, 140, by=0.2), warmup=1 / 160)),
-    "plain-2": _method("A second plain model", None, "", dict(defense="plain", select="last"), 0.5, paper=dict(architecture="wrn-28-10")),
-    "rst-labeller": _method("Plain training on the labelled share", None, "", dict(defense="plain", select="last", held_back=0.5), paper=dict(architecture="wrn-28-10")),
-    "pgd-at-l2": _fine_tuned("L2", "128/255", 0.75),
-    "pgd-at-l1": _fine_tuned("L1", 12, 1.5),
-}
-ROWS = [name for name, method in METHODS.items() if method.family]
-TABLE_1 = ["plain", "pgd-at", "trades", "mart", "llr", "rst", "cutmix-wa", "ddpm-data", "edm-data", "free", "fast", "yopo"]
 # Overrides that also apply to the recipes which a recipe builds on.
-INHERITED = {"seed", "architecture", "activation", "epoch_size", "batch_size", "train_size", "validation", "monitor", "crop", "flip", "compile"}
+INHERITED = {
+    "seed",
+    "architecture",
+    "activation",
+    "epoch_size",
+    "batch_size",
+    "train_size",
+    "validation",
+    "monitor",
+    "crop",
+    "flip",
+    "compile",
+}
 
 
 def method_of(name: str) -> Method:
@@ -123,7 +99,9 @@ def recipe(name: str, scale: str = "demo", overrides: Mapping[str, Any] | None =
     merged |= overrides
     fields = {key: merged.pop(key) for key in list(merged) if key in Recipe.model_fields}
     with blamed_on(f"bad setting for {name}"):
-        return Recipe(**{"name": method.title if ".py:" in name else name, "scale": scale, "settings": merged} | fields)
+        return Recipe.model_validate(
+            {"name": method.title if ".py:" in name else name, "scale": scale, "settings": merged} | fields
+        )
 
 
 def parent_overrides(child: Recipe, parent: str, overrides: Mapping[str, Any]) -> Settings:

@@ -31,8 +31,13 @@ def _submodule(name: str) -> ModuleType:
 def load_robustbench(name: str, weights: Path | None, key: str | None) -> tuple[nn.Module, Path]:
     """`name` is NAME for CIFAR-10 under Linf, or DATASET/THREAT/NAME. Returns the model and its weights file."""
     dataset, threat, name = name.split("/") if name.count("/") == 2 else ("cifar10", "Linf", name)
-    boards = {d.value: {t.value: models for t, models in board.items()} for d, board in _submodule("model_zoo").model_dicts.items()}
-    listed = lookup(lookup(lookup(boards, dataset, "RobustBench data set"), threat, "threat model"), name, "RobustBench model")
+    boards = {
+        d.value: {t.value: models for t, models in board.items()}
+        for d, board in _submodule("model_zoo").model_dicts.items()
+    }
+    listed = lookup(
+        lookup(lookup(boards, dataset, "RobustBench data set"), threat, "threat model"), name, "RobustBench model"
+    )
     if not isinstance(listed.get("gdrive_id"), str):
         raise InputError(f"{name} is an ensemble or has no single weights file; build it in a FILE.py:factory")
     path = weights or CACHE / dataset / threat / f"{name}.pt"

@@ -39,12 +39,20 @@ class History:
 
 
 def weights_of(net: Network) -> Weights:
-    return {name: tensor.cpu().clone(memory_format=torch.contiguous_format) for name, tensor in net.model.state_dict().items()}
+    return {
+        name: tensor.cpu().clone(memory_format=torch.contiguous_format)
+        for name, tensor in net.model.state_dict().items()
+    }
 
 
 class Trainer:
     def __init__(self, defense: Defense, batches: Batches, validation: Data) -> None:
-        self.defense, self.batches, self.recipe, self.cluster = defense, batches, defense.recipe, defense.setup.cluster
+        self.defense, self.batches, self.recipe, self.cluster = (
+            defense,
+            batches,
+            defense.recipe,
+            defense.setup.cluster,
+        )
         self.validation, self.watched = validation, defense.setup.data[: self.recipe.monitor]
         total = self.recipe.epochs * batches.per_epoch * defense.updates_per_batch()
         self.updates = Updates(self.recipe, [p for p in defense.parameters() if p.requires_grad], total, self.cluster)
@@ -70,7 +78,9 @@ class Trainer:
         # For defenses that draw from the global generators.
         seed_globally(stable_hash(self.recipe.seed, epoch, self.cluster.rank), self.batches.device)
         self.defense.train()
-        with progress(f"{self.recipe.name}, epoch {epoch + 1} of {self.recipe.epochs}", self.batches.per_epoch) as advance:
+        with progress(
+            f"{self.recipe.name}, epoch {epoch + 1} of {self.recipe.epochs}", self.batches.per_epoch
+        ) as advance:
             for batch in self.batches.epoch(epoch):
                 self.defense.step(batch, self.updates)
                 for average in self.averages:
@@ -98,7 +108,9 @@ class Trainer:
             scores = [accuracies(net, self.validation, threat) for net in self.candidates]
             choice = max(range(len(scores)), key=lambda place: (scores[place]["pgd"], scores[place]["clean"]))
             splits = {"train": accuracies(self.candidates[choice], self.watched, threat), "validation": scores[choice]}
-            return choice, {f"{split}_{attack}": value for split, row in splits.items() for attack, value in row.items()}
+            return choice, {
+                f"{split}_{attack}": value for split, row in splits.items() for attack, value in row.items()
+            }
 
         choice, measured = self.cluster.from_leader(measure)
         row = {"epoch": len(history.log) + 1, "seconds": round(history.seconds, 2), "loss": round(loss, 5)} | measured
@@ -114,7 +126,10 @@ class Trainer:
         self.history.alarms.append(alarm)
         self.history.stopped = stop
         if self.cluster.leads:
-            console.print(f"{self.recipe.name}: {alarm}" + (f"; stopped after {len(self.history.log)} good epochs" if stop else ""))
+            console.print(
+                f"{self.recipe.name}: {alarm}"
+                + (f"; stopped after {len(self.history.log)} good epochs" if stop else "")
+            )
 
     def _state(self) -> dict[str, Any]:
         return {

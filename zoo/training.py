@@ -1,5 +1,6 @@
 """`train`: from a recipe and data to a folder of weights, with whatever the recipe builds on."""
 
+import shutil
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -86,7 +87,16 @@ def train(
             place = (parents_in or folder / "parents") / parent
             if not cluster.from_leader(partial(_serves, place, recipe, data, trusted=parents_in is not None)):
                 inherited = recipes.parent_overrides(recipe, parent, settings or {})
-                train(parent, scale, data, place, settings=inherited, parents_in=place.parent, overwrite=overwrite, cluster=cluster)
+                train(
+                    parent,
+                    scale,
+                    data,
+                    place,
+                    settings=inherited,
+                    parents_in=place.parent,
+                    overwrite=overwrite,
+                    cluster=cluster,
+                )
             parents[parent] = place
         with own_generators(best_device()), torch.enable_grad():
             return _train(recipe, data, test, folder, parents, cluster)
@@ -108,11 +118,23 @@ def _claim(folder: Path, recipe: Recipe, data: Data, overwrite: bool, stack: Exi
     if card.recipe.model_dump(mode="json") == recipe.model_dump(mode="json") and card.data.sha256 == data.sha256:
         return card
     if not overwrite:
-        raise InputError(f"{folder} holds a model trained with other settings or data; choose another folder, or use --overwrite")
+        raise InputError(
+            f"{folder} holds a model trained with other settings or data; choose another folder, or use --overwrite"
+        )
+    shutil.rmtree(folder / "pool", ignore_errors=True)
+    (folder / CARD_FILE).unlink()
     return None
 
 
-def build_defense(recipe: Recipe, data: Data, classes: int, parents: Mapping[str, torch.nn.Module], pool: Pool | None, device: torch.device, cluster: Cluster) -> Defense:
+def build_defense(
+    recipe: Recipe,
+    data: Data,
+    classes: int,
+    parents: Mapping[str, torch.nn.Module],
+    pool: Pool | None,
+    device: torch.device,
+    cluster: Cluster,
+) -> Defense:
     def new_network() -> Network:
         model = architectures.build(recipe.architecture, data.shape, classes, recipe.activation, recipe.phases)
         if recipe.start_from:
@@ -126,12 +148,23 @@ def build_defense(recipe: Recipe, data: Data, classes: int, parents: Mapping[str
     return defense_class(recipe.defense)(setup).to(device)
 
 
-def _train(recipe: Recipe, data: Data, test: Data | None, folder: Path, parents: Mapping[str, Path], cluster: Cluster) -> Card:
+def _train(
+    recipe: Recipe, data: Data, test: Data | None, folder: Path, parents: Mapping[str, Path], cluster: Cluster
+) -> Card:
     keep_freed_memory()
     device, splits = best_device(), split(data, recipe)
     classes = data.classes or int(data.labels.max()) + 1
     models = {name: cluster.from_leader(partial(load, place)) for name, place in parents.items()}
-    pool = make_pool(recipe, splits.labelled, splits.held_back, [splits.validation, *filter(None, [test])], models.get(recipe.labeller or ""), classes, folder / "pool", cluster)
+    pool = make_pool(
+        recipe,
+        splits.labelled,
+        splits.held_back,
+        [splits.validation, *filter(None, [test])],
+        models.get(recipe.labeller or ""),
+        classes,
+        folder / "pool",
+        cluster,
+    )
     defense = build_defense(recipe, splits.labelled, classes, models, pool, device, cluster)
     batches = Batches(recipe, splits.labelled, classes, pool, device, cluster)
     checkpoint = Checkpoint(folder / "state.pt", f"{recipe.model_dump_json()} {data.sha256} {pool and len(pool)}")
@@ -174,7 +207,11 @@ def _save(history: History, selected: Weights, recipe: Recipe, folder: Path) -> 
     if recipe.half_weights:
         # BatchNorm's variances can pass float16's range, and the vectors are small anyway.
         selected = {name: tensor.half() if tensor.ndim > 1 else tensor for name, tensor in selected.items()}
-    for name, weights in {WEIGHTS_FILE: selected, "best.safetensors": history.best, "last.safetensors": history.last}.items():
+    for name, weights in {
+        WEIGHTS_FILE: selected,
+        "best.safetensors": history.best,
+        "last.safetensors": history.last,
+    }.items():
         with replacing(folder / name) as draft:
             save_file(weights, draft)
     write_text(folder / LOG_FILE, pd.DataFrame(history.log).to_csv(index=False) if history.log else "epoch\n")

@@ -11,10 +11,13 @@ from zoo.recipe import Recipe
 
 class Updates:
     def __init__(self, recipe: Recipe, parameters: list[nn.Parameter], total: int, cluster: Cluster) -> None:
-        self.recipe, self.parameters, self.total, self.cluster, self.done = recipe, parameters, total, cluster, 0
+        self.recipe, self.parameters, self.total, self.cluster, self.done = (recipe, parameters, total, cluster, 0)
         groups = [
             {"params": [p for p in parameters if p.ndim > 1], "weight_decay": recipe.weight_decay},
-            {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": recipe.weight_decay * recipe.decay_norms},
+            {
+                "params": [p for p in parameters if p.ndim <= 1],
+                "weight_decay": recipe.weight_decay * recipe.decay_norms,
+            },
         ]
         self.optimizer: torch.optim.Optimizer = (
             torch.optim.Adam(groups, foreach=True)
@@ -37,7 +40,9 @@ class Updates:
     def update(self) -> None:
         """One optimizer step with the gradients added since the last."""
         used = [p for p in self.parameters if p.grad is not None]
-        for parameter, gradient in zip(used, self.cluster.mean([p.grad for p in used if p.grad is not None]), strict=True):
+        for parameter, gradient in zip(
+            used, self.cluster.mean([p.grad for p in used if p.grad is not None]), strict=True
+        ):
             parameter.grad = gradient
         if self.recipe.clip:
             nn.utils.clip_grad_norm_(used, self.recipe.clip)

@@ -15,7 +15,8 @@ def import_object(spec: str) -> Any:
     if not path.is_file():
         raise InputError(f"no such file: {file}")
     module_spec = importlib.util.spec_from_file_location(f"epsboard_user_{path.stem}", path)
-    assert module_spec and module_spec.loader
+    assert module_spec
+    assert module_spec.loader
     module = sys.modules[module_spec.name] = importlib.util.module_from_spec(module_spec)
     if str(path.parent) not in sys.path:
         sys.path.insert(0, str(path.parent))

@@ -18,7 +18,9 @@ State = dict[str, Tensor]
 def _states(saved: Any, key: str = "", depth: int = 0) -> Iterator[tuple[str, State]]:
     """Every mapping of names to tensors in a checkpoint, with its dotted key."""
     if isinstance(saved, Mapping) and depth < 4:
-        if tensors := {name: value for name, value in saved.items() if isinstance(name, str) and isinstance(value, Tensor)}:
+        if tensors := {
+            name: value for name, value in saved.items() if isinstance(name, str) and isinstance(value, Tensor)
+        }:
             yield key, tensors
         for name, value in saved.items():
             yield from _states(value, f"{key}.{name}".removeprefix("."), depth + 1)
@@ -49,7 +51,11 @@ def _candidates(saved: Any, wanted: Mapping[str, Tensor]) -> dict[str, State]:
         for name, tensor in state.items():
             prefix, _, rest = name.partition(".")
             parts.setdefault(prefix, {})[rest] = tensor
-        whole = {f"{key}.{prefix}".removeprefix("."): renamed for prefix, part in parts.items() if _required(wanted) <= (renamed := _renamed(part, wanted)).keys()}
+        whole = {
+            f"{key}.{prefix}".removeprefix("."): renamed
+            for prefix, part in parts.items()
+            if _required(wanted) <= (renamed := _renamed(part, wanted)).keys()
+        }
         found |= whole if len(whole) > 1 else {key: _renamed(state, wanted)}
     return found
 
@@ -70,17 +76,26 @@ def load_weights(model: nn.Module, path: Path, key: str | None = None, optional:
         raise InputError(f"{path} holds no state dict")
     fitting = [name for name, state in candidates.items() if state.keys() & wanted.keys()]
     if key is None and len(fitting) > 1:
-        raise InputError(f"{path} holds several sets of weights ({', '.join(name or '.' for name in fitting)}); choose one with --weights-key")
+        raise InputError(
+            f"{path} holds several sets of weights ({', '.join(name or '.' for name in fitting)}); "
+            f"choose one with --weights-key"
+        )
     if key is None:
         key = fitting[0] if fitting else max(candidates, key=lambda name: len(candidates[name]))
     named = [name for name in candidates if key.strip(".") in (name, name.partition(".")[0], name.rpartition(".")[2])]
     if key.strip(".") not in candidates and len(named) != 1:
-        raise InputError(f"{path} has no weights under the key {key!r}; it has {', '.join(name or '.' for name in candidates)}")
+        raise InputError(
+            f"{path} has no weights under the key {key!r}; it has {', '.join(name or '.' for name in candidates)}"
+        )
     state = candidates.get(key.strip(".")) or candidates[named[0]]
 
     missing, unexpected = _required(wanted) - state.keys() - optional, state.keys() - wanted.keys() - optional
     if missing or unexpected:
-        problems = [f"{what} {_some(names)}" for what, names in (("it lacks", missing), ("the model has no", unexpected)) if names]
+        problems = [
+            f"{what} {_some(names)}"
+            for what, names in (("it lacks", missing), ("the model has no", unexpected))
+            if names
+        ]
         raise InputError(f"{path} does not fit the model: {'; '.join(problems)}")
     for name in wanted.keys() & state.keys():
         if state[name].shape != wanted[name].shape:

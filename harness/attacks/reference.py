@@ -31,7 +31,9 @@ class _Metered(nn.Module):
 
 def reference(threat: Threat, classes: int, random: bool) -> Attack:
     if classes < 4:
-        raise InputError(f"pyautoattack needs 4 classes or more, and the model has {classes}; use the autoattack protocol")
+        raise InputError(
+            f"pyautoattack needs 4 classes or more, and the model has {classes}; use the autoattack protocol"
+        )
 
     def attack(engine: Engine, task: Task) -> Tensor:
         from pyautoattack import AutoAttack
@@ -39,7 +41,9 @@ def reference(threat: Threat, classes: int, random: bool) -> Attack:
         logging.getLogger("auto-attack").addHandler(logging.NullHandler())
         images = task.ball.center
         version = "rand" if random else "standard"
-        package = AutoAttack(_Metered(engine), None, images.device, threat.eps, threat.norm, task.seed, version)
+        package = AutoAttack(
+            _Metered(engine), device=images.device, eps=threat.eps, norm=threat.norm, seed=task.seed, version=version
+        )
         for targeted in package.apgd_targeted, package.fab:
             targeted.n_target_classes = min(targeted.n_target_classes, classes - 1)
         tracer = sys.gettrace()

@@ -137,7 +137,9 @@ class Pairs:
 def search(engine: Engine, task: Task, width: int = 1, effort: int = 1) -> Tensor:
     pairs = Pairs(engine, task)
     for planned in SPARSE_ROUNDS if isinstance(task.ball, L1Ball) else ROUNDS:
-        round_ = replace(planned, steps=planned.steps * effort, slack=planned.slack * width, trend=planned.trend * width)
+        round_ = replace(
+            planned, steps=planned.steps * effort, slack=planned.slack * width, trend=planned.trend * width
+        )
         pairs.play(round_, pairs.hopeful(round_))
     return task.ball.pull_inside(pairs.best.points)
 

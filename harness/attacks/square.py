@@ -109,7 +109,7 @@ def _move_mass(ball: Ball, points: Tensor, signs: Tensor, size: int, random: Ran
 
 
 def square(queries: int = 5000) -> Attempt:
-    def attempt(engine: Engine, task: Task, _: Tensor) -> Best:
+    def attempt(engine: Engine, task: Task, _targets: Tensor) -> Best:
         start, propose = (_stripes, _flip_window) if isinstance(task.ball, LinfBall) else (_tiles, _move_mass)
         random = Random(task.seed)
         _, channels, height, width = task.ball.center.shape
@@ -123,7 +123,9 @@ def square(queries: int = 5000) -> Attempt:
             current.scores = best.scores[rows]
             signs = active.draws.fork(first).signs(QUERIES_PER_ROUND, channels, 1, 1)
             for query in range(first, min(first + QUERIES_PER_ROUND, queries)):
-                proposal = propose(active.ball, current.points, signs[:, query - first], side(query, height, width), random)
+                proposal = propose(
+                    active.ball, current.points, signs[:, query - first], side(query, height, width), random
+                )
                 current.offer(proposal, margin(engine.logits(proposal), active.labels))
             best.merge(rows, current.points, current.scores)
         return best

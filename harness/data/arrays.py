@@ -57,7 +57,7 @@ class Data:
         return channels, height, width
 
     def images(self, index: Tensor, device: torch.device | str = "cpu") -> Tensor:
-        """A fresh float32 batch. Scaled on the CPU, whose division is exact, so that all devices see the same pixels."""
+        """A fresh float32 batch. Scaled on the CPU, whose division is exact, so all devices see the same pixels."""
         return as_unit_range(self.pixels[index.to(self.pixels.device)].cpu().contiguous()).to(device)
 
     @cached_property
@@ -76,13 +76,19 @@ class Data:
 
     @cached_property
     def sha256(self) -> str:
-        return hashlib.sha256(repr(self.shape).encode() + self.digests.tobytes() + self.labels.numpy().tobytes()).hexdigest()
+        return hashlib.sha256(
+            repr(self.shape).encode() + self.digests.tobytes() + self.labels.numpy().tobytes()
+        ).hexdigest()
 
     @property
     def info(self) -> DataInfo:
         size = self.image_size
-        preprocessing = f"shorter side resized to {size_before_crop(size)} (bilinear), centre crop of {size}" if size else "none"
-        return DataInfo(source=self.source, sha256=self.sha256, shape=self.shape, preprocessing=preprocessing, image_size=size)
+        preprocessing = (
+            f"shorter side resized to {size_before_crop(size)} (bilinear), centre crop of {size}" if size else "none"
+        )
+        return DataInfo(
+            source=self.source, sha256=self.sha256, shape=self.shape, preprocessing=preprocessing, image_size=size
+        )
 
     def among(self, other: "Data") -> Tensor:
         """Whether each image is also in `other`, pixel for pixel."""
@@ -133,7 +139,11 @@ def as_pixels(images: Any) -> Tensor:
     if not pixels.is_floating_point() and low >= 0 and 1 < high <= 255:
         return pixels.to(torch.uint8)
     if low < -FLOAT_SLACK or high > 1 + FLOAT_SLACK:
-        advice = "they look normalized: put normalization inside the model" if low < -FLOAT_SLACK else "for 0..255, divide by 255"
+        advice = (
+            "they look normalized: put normalization inside the model"
+            if low < -FLOAT_SLACK
+            else "for 0..255, divide by 255"
+        )
         raise InputError(f"images must lie in [0, 1], but range from {low:.4g} to {high:.4g}; {advice}")
     return pixels
 
@@ -143,7 +153,9 @@ def as_labels(labels: Any, count: int) -> Tensor:
     if values.ndim == 2 and 1 in values.shape and values.numel() == count:
         values = values.flatten()
     if values.ndim != 1:
-        raise InputError(f"labels must be one class number per image, not one-hot, but have shape {tuple(values.shape)}")
+        raise InputError(
+            f"labels must be one class number per image, not one-hot, but have shape {tuple(values.shape)}"
+        )
     if len(values) != count:
         raise InputError(f"there are {count} images but {len(values)} labels")
     if values.is_floating_point() and not (values == values.round()).all():
@@ -169,7 +181,9 @@ def from_batches(batches: Iterable[tuple[Any, Any]], **facts: Any) -> Data:
             if not labels:
                 shape, dtype = block.shape[1:], block.dtype
             if (block.shape[1:], block.dtype) != (shape, dtype):
-                raise InputError(f"images differ in shape or type: {tuple(shape)} {dtype} and {tuple(block.shape[1:])} {block.dtype}")
+                raise InputError(
+                    f"images differ in shape or type: {tuple(shape)} {dtype} and {tuple(block.shape[1:])} {block.dtype}"
+                )
             file.write(block.data)
             labels.append(as_labels(classes, len(block)))
         if not labels:

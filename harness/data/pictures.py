@@ -75,12 +75,12 @@ def read_class_folders(root: Path, size: int | None, n: int | None) -> Data:
     files = [
         (turn, int(folder.name) if numbered else place, path)
         for place, folder in enumerate(folders)
-        for turn, path in enumerate(
-            sorted(path for path in folder.rglob("[!.]*") if path.suffix.lower() in SUFFIXES)
-        )
+        for turn, path in enumerate(sorted(path for path in folder.rglob("[!.]*") if path.suffix.lower() in SUFFIXES))
     ]
     if len(folders) < 2 or not files:
-        raise InputError(f"{root} holds no data set: expected a folder of images per class, parquet or IDX files, or a torchvision download")
+        raise InputError(
+            f"{root} holds no data set: expected a folder per class, parquet or IDX files, or a torchvision download"
+        )
     check_size(len(files), 1, 1)
     chosen = [(str(path), path, label) for _, label, path in sorted(files)[:n]]
     return _from_pictures(lambda: chosen, size, len(folders))
@@ -99,6 +99,12 @@ def read_parquet(paths: list[Path], size: int | None, n: int | None) -> Data:
             batches = parquet.ParquetFile(path).iter_batches(1024, columns=[image_key, label_key])
             for row, cells in enumerate(cells for batch in batches for cells in batch.to_pylist()):
                 image = cells[image_key]
-                yield f"in row {row} of {path}", io.BytesIO(image["bytes"] if isinstance(image, dict) else image), cells[label_key]
+                yield (
+                    f"in row {row} of {path}",
+                    io.BytesIO(image["bytes"] if isinstance(image, dict) else image),
+                    cells[label_key],
+                )
 
-    return _from_pictures(lambda: islice(pictures(), n), size, len(features.get(label_key, {}).get("names", [])) or None)
+    return _from_pictures(
+        lambda: islice(pictures(), n), size, len(features.get(label_key, {}).get("names", [])) or None
+    )

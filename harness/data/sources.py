@@ -11,8 +11,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from harness.data.arrays import IMAGE_KEYS, LABEL_KEYS, MAX_SIDE, Data, check_size, find_key, from_arrays
 from harness.data.archive import MappedArchive
+from harness.data.arrays import IMAGE_KEYS, LABEL_KEYS, MAX_SIDE, Data, check_size, find_key, from_arrays
 from harness.data.pictures import read_class_folders, read_parquet
 from harness.errors import InputError, blamed_on
 from harness.record import Record
@@ -42,7 +42,11 @@ def load_data(source: str | Path, split: Split = "test", n: int | None = None, i
     name, path = str(source).lower().replace("cifar-", "cifar"), Path(source).expanduser()
     with blamed_on(f"cannot read the data {source}"):
         if name in NAMES and not isinstance(source, Path):
-            data = _digits(split) if name == "digits" else _torchvision(name, cache_folder() / "data", split, download=True)
+            data = (
+                _digits(split)
+                if name == "digits"
+                else _torchvision(name, cache_folder() / "data", split, download=True)
+            )
             source = name
         elif path.is_dir():
             data = _folder(path, split, n, image_size)
@@ -61,7 +65,9 @@ def data_of(record: Record, source: str | Path | Data | None = None) -> Data:
     data = source if isinstance(source, Data) else load_data(source or info.source, "test", record.n, info.image_size)
     data = data.head(record.n)
     if data.sha256 != info.sha256:
-        raise InputError(f"the first {record.n} examples of {data.source} are not those that were measured, from {info.source}")
+        raise InputError(
+            f"the first {record.n} examples of {data.source} are not those that were measured, from {info.source}"
+        )
     return replace(data, classes=record.model.classes)
 
 
@@ -94,7 +100,9 @@ def _torchvision(name: str, root: Path, split: Split, download: bool) -> Data:
 
 def _folder(path: Path, split: Split, n: int | None, image_size: int | None) -> Data:
     downloads = {name: path for name, (*_, left) in TORCHVISION.items() if (path / left).exists()}
-    downloads |= {name: path.resolve().parent for name, (*_, left) in TORCHVISION.items() if path.resolve().name == left}
+    downloads |= {
+        name: path.resolve().parent for name, (*_, left) in TORCHVISION.items() if path.resolve().name == left
+    }
     if len(downloads) > 1:
         raise InputError(f"{path} holds several data sets ({', '.join(downloads)}); give the folder of one")
     for name, root in downloads.items():

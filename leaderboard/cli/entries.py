@@ -26,7 +26,18 @@ def _announce(scored: Scored, as_json: bool) -> None:
     tied, robust = table.ties(members)[name], float(scored.robust.mean())
     if as_json:
         figures = {"n": main.n, "clean_accuracy": main.clean_accuracy, "robust_accuracy": robust, "flags": scored.flags}
-        print(json.dumps({"name": name, "folder": str(scored.folder), **figures, "rank": rank, "entries": len(members), "tied_with": tied}))
+        print(
+            json.dumps(
+                {
+                    "name": name,
+                    "folder": str(scored.folder),
+                    **figures,
+                    "rank": rank,
+                    "entries": len(members),
+                    "tied_with": tied,
+                }
+            )
+        )
         return
     more = f" and {len(tied) - SHOWN_TIES} more" if len(tied) > SHOWN_TIES else ""
     print(f"{name}: {scored.summary}")
@@ -54,7 +65,9 @@ def submit(
     protocol: Annotated[list[str] | None, Option(help="A protocol to run beside the board's pgd and adaptive.")] = None,
     results: o.Results = Path("results"),
     out: Annotated[Path | None, Option(help="Also save the adaptive result here, as a baseline.")] = None,
-    weights_url: Annotated[str | None, Option(help="Where the weights are hosted. Without it, they go into the entry.")] = None,
+    weights_url: Annotated[
+        str | None, Option(help="Where the weights are hosted. Without it, they go into the entry.")
+    ] = None,
     entry_file: Annotated[Path | None, Option("--entry", help="A YAML or JSON file of the details below.")] = None,
     title: Text = None,
     paper: Text = None,
@@ -74,12 +87,25 @@ def submit(
     """Check a model, measure it, and write an entry that is ready for a pull request."""
     spec = o.model_spec(model, weights, weights_key, sha256, mean, std, activation)
     card = card_of(spec)
-    threat, protocols = one_threat(card, norm, eps), list(dict.fromkeys([*BOARD_PROTOCOLS, *(protocol or ())]))
+    threat, protocols = (one_threat(card, norm, eps), list(dict.fromkeys([*BOARD_PROTOCOLS, *(protocol or ())])))
     for each in protocols:
         lookup(PROTOCOL_VERSIONS, each, "protocol")
     checked_name(name)
-    given = dict(title=title, paper=paper, paper_url=paper_url, authors=authors, venue=venue, architecture=architecture, extra_data=extra_data, notes=notes)
-    known = dict(architecture=card.recipe.architecture, extra_data=card.extra_data, train_seconds=card.train_seconds) if card else {}
+    given = {
+        "title": title,
+        "paper": paper,
+        "paper_url": paper_url,
+        "authors": authors,
+        "venue": venue,
+        "architecture": architecture,
+        "extra_data": extra_data,
+        "notes": notes,
+    }
+    known = (
+        {"architecture": card.recipe.architecture, "extra_data": card.extra_data, "train_seconds": card.train_seconds}
+        if card
+        else {}
+    )
     details = read_details(entry_file, given, {"architecture": model.rpartition(":")[2]} | known)
     with o.chatter_to_stderr():
         from harness.cluster import Cluster
@@ -89,7 +115,15 @@ def submit(
         loaded = open_model(spec, data)
         stored, files = portable(spec, loaded.weights, weights_url)
         rerun = ["epsboard", "evaluate", *located(stored, Path("results") / name).arguments()]
-        settings = {"--data": data.source, "--n": len(data), "--image-size": image_size, "--classes": classes, "--norm": threat.norm, "--eps": threat.eps_text, "--seed": seed}
+        settings = {
+            "--data": data.source,
+            "--n": len(data),
+            "--image-size": image_size,
+            "--classes": classes,
+            "--norm": threat.norm,
+            "--eps": threat.eps_text,
+            "--seed": seed,
+        }
         rerun += [word for option, value in settings.items() if value is not None for word in (option, str(value))]
         entry = Entry(name=name, details=details, model=stored, rerun=rerun, evaluations=protocols)
         if out and out.exists() and any(out.iterdir()) and not overwrite:
@@ -112,7 +146,11 @@ def verify(
     seed: Annotated[int | None, Option(help="[default: a fresh one]")] = None,
 ) -> None:
     """Check an entry's schema and hashes, replay its adversarial examples, and attack it again."""
-    folders = [folder] if (folder / ENTRY_FILE).exists() else sorted(path.parent for path in folder.glob(f"[!.]*/{ENTRY_FILE}"))
+    folders = (
+        [folder]
+        if (folder / ENTRY_FILE).exists()
+        else sorted(path.parent for path in folder.glob(f"[!.]*/{ENTRY_FILE}"))
+    )
     if not folders:
         raise InputError(f"{folder} is neither an entry nor a folder of entries")
     from leaderboard import verification

@@ -60,18 +60,18 @@ def evaluate(
 
         cluster, data = Cluster.join(), open_data(spec, source, n, image_size, classes)
         net = open_model(spec, data).model
-        options: dict[str, Any] = dict(
-            protocol=protocol,
-            seed=seed,
-            out=out,
-            overwrite=overwrite,
-            batch_size=batch_size,
-            surrogate=open_model(ModelSpec(model=surrogate), data).model if surrogate else None,
-            replay=replay and read_images(replay),
-            certify=certify or bool(card and card.recipe.certify and all(t.norm == "Linf" for t in threats)),
-            claimed_accuracy=o.parse_claim(claim),
-            allow_chance=allow_chance,
-        )
+        options: dict[str, Any] = {
+            "protocol": protocol,
+            "seed": seed,
+            "out": out,
+            "overwrite": overwrite,
+            "batch_size": batch_size,
+            "surrogate": open_model(ModelSpec(model=surrogate), data).model if surrogate else None,
+            "replay": replay and read_images(replay),
+            "certify": certify or bool(card and card.recipe.certify and all(t.norm == "Linf" for t in threats)),
+            "claimed_accuracy": o.parse_claim(claim),
+            "allow_chance": allow_chance,
+        }
         if len(threats) == 1:
             found = ResultSet([evaluate(net, data, norm=threats[0].norm, eps=threats[0].eps, **options)])
         else:
@@ -79,7 +79,13 @@ def evaluate(
     records = [result.record for result in found.results]
     summary, lines = brief(records[0]), list(map(str, records))
     if len(records) > 1:
-        summary = {"n": len(data), "clean_accuracy": records[0].clean_accuracy, "robust_accuracy": found.robust_accuracy, "flags": found.flags, "results": list(map(brief, records))}
+        summary = {
+            "n": len(data),
+            "clean_accuracy": records[0].clean_accuracy,
+            "robust_accuracy": found.robust_accuracy,
+            "flags": found.flags,
+            "results": list(map(brief, records)),
+        }
         lines.append(f"robust against all of them: {found.robust_accuracy:.2%}")
     if cluster.leads:
         print(json.dumps(summary) if as_json else "\n".join(lines))
@@ -111,7 +117,9 @@ def diagnose(
 
         data = open_data(spec, source, n, image_size, classes)
         other = open_model(ModelSpec(model=surrogate), data).model if surrogate else None
-        findings = diagnose(open_model(spec, data).model, data[: n or SAMPLE], None, threat.norm, threat.eps, seed, surrogate=other)
+        findings = diagnose(
+            open_model(spec, data).model, data[: n or SAMPLE], None, threat.norm, threat.eps, seed, surrogate=other
+        )
     print(json.dumps(list(map(asdict, findings))) if as_json else "\n".join(map(str, findings)))
 
 

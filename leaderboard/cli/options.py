@@ -12,7 +12,13 @@ from typer import Argument, Option
 from harness.errors import InputError, blamed_on
 from zoo.spec import ModelSpec
 
-Model = Annotated[str, Argument(help="A zoo entry, a trained folder, an architecture, timm:NAME, torchvision:NAME, robustbench:NAME or FILE.py:factory.")]
+Model = Annotated[
+    str,
+    Argument(
+        help="A zoo entry, a trained folder, an architecture, "
+        "timm:NAME, torchvision:NAME, robustbench:NAME or FILE.py:factory."
+    ),
+]
 Weights = Annotated[str | None, Option(help="A file, a URL or hf:OWNER/REPO[/FILE][@REVISION].")]
 WeightsKey = Annotated[str | None, Option(help="Which state dict to take from a checkpoint that has several.")]
 Sha256 = Annotated[str | None, Option(help="The hash that the weights file must have.")]
@@ -26,7 +32,9 @@ Classes = Annotated[int | None, Option(min=2, help="The number of classes, if th
 Norm = Annotated[str | None, Option(help="Linf, L2 or L1.  [default: Linf, or the model's own]")]
 Eps = Annotated[str | None, Option(help="A number or a fraction.  [default: 8/255, or the model's own]")]
 Seed = Annotated[int, Option(help="Fixes every random draw.")]
-Claim = Annotated[str | None, Option("--claimed-accuracy", help="Stop if clean accuracy is far from this, as in 0.85 or 85%.")]
+Claim = Annotated[
+    str | None, Option("--claimed-accuracy", help="Stop if clean accuracy is far from this, as in 0.85 or 85%.")
+]
 AllowChance = Annotated[bool, Option("--allow-chance", help="Go on though clean accuracy is near chance.")]
 Certify = Annotated[bool, Option("--certify", help="Also certify with interval bounds.")]
 BatchSize = Annotated[int | None, Option(help="[default: what fits the cache or the card]")]
@@ -35,7 +43,9 @@ AsJson = Annotated[bool, Option("--json", help="Print one JSON value.")]
 Results = Annotated[Path, Option(help="The folder of entries.")]
 RunCode = Annotated[bool, Option("--run-code", help="Run the submitter's Python, if the entry needs it.")]
 Scale = Annotated[str, Option(help="demo, cpu, gpu or paper.")]
-Settings = Annotated[list[str] | None, Option("--set", metavar="NAME=VALUE", help="Override a setting of the recipe or its defense.")]
+Settings = Annotated[
+    list[str] | None, Option("--set", metavar="NAME=VALUE", help="Override a setting of the recipe or its defense.")
+]
 
 
 def chatter_to_stderr() -> redirect_stdout[Any]:
@@ -48,9 +58,25 @@ def _numbers(text: str | None, option: str) -> tuple[float, ...] | None:
         return None if text is None else tuple(map(float, re.split(r"[,\s]+", text.strip("[]() ,"))))
 
 
-def model_spec(model: str, weights: str | None, key: str | None, sha256: str | None, mean: str | None, std: str | None, activation: str | None) -> ModelSpec:
+def model_spec(
+    model: str,
+    weights: str | None,
+    key: str | None,
+    sha256: str | None,
+    mean: str | None,
+    std: str | None,
+    activation: str | None,
+) -> ModelSpec:
     with blamed_on("bad model options"):
-        return ModelSpec(model=model, weights=weights, weights_key=key, sha256=sha256, mean=_numbers(mean, "--mean"), std=_numbers(std, "--std"), activation=activation)
+        return ModelSpec(
+            model=model,
+            weights=weights,
+            weights_key=key,
+            sha256=sha256,
+            mean=_numbers(mean, "--mean"),
+            std=_numbers(std, "--std"),
+            activation=activation,
+        )
 
 
 def parse_claim(text: str | None) -> float | None:

@@ -9,21 +9,23 @@ from typer import Argument, Option
 from harness.errors import InputError, lookup
 from harness.record import PROTOCOL_VERSIONS
 from leaderboard.cli import options as o
-from zoo import recipes
+from zoo import methods, recipes
 from zoo.card import pretrained_names
 
 
 def site(
     results: o.Results = Path("results"),
     out: Annotated[Path, Option(help="Where to write the site.")] = Path("site"),
-    published: Annotated[Path | None, Option(help="A folder of RobustBench model_info files, to show as published rows.")] = None,
+    published: Annotated[
+        Path | None, Option(help="A folder of RobustBench model_info files, to show as published rows.")
+    ] = None,
 ) -> None:
     """Render the entries as a static site."""
     from leaderboard import store
     from leaderboard.published import read_robustbench
     from leaderboard.site import build_site
 
-    build_site(store.read_entries(results), out, published and read_robustbench(published))
+    build_site(store.read_entries(results), out, read_robustbench(published) if published else None)
     print(out / "index.html")
 
 
@@ -53,14 +55,21 @@ def list_names(as_json: o.AsJson = False) -> None:
     """List the recipes, scales and protocols."""
     shipped = pretrained_names()
     rows = [
-        {"name": name, "title": method.title, "family": method.family, "paper": method.citation, "table_1": name in recipes.TABLE_1, "pretrained": name in shipped}
-        for name in recipes.ROWS
-        for method in [recipes.METHODS[name]]
+        {
+            "name": name,
+            "title": method.title,
+            "family": method.family,
+            "paper": method.citation,
+            "table_1": name in methods.TABLE_1,
+            "pretrained": name in shipped,
+        }
+        for name in methods.ROWS
+        for method in [methods.METHODS[name]]
     ]
     if as_json:
         print(json.dumps({"recipes": rows, "scales": list(recipes.SCALES), "protocols": list(PROTOCOL_VERSIONS)}))
         return
-    for family in recipes.FAMILIES:
+    for family in methods.FAMILIES:
         print(family)
         for row in (row for row in rows if row["family"] == family):
             marks = [mark for mark, key in (("Table 1", "table_1"), ("weights shipped", "pretrained")) if row[key]]

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 def card_of(spec: ModelSpec) -> Card | None:
     folder = trained_folder(spec.model)
-    return folder and Card.read(folder / CARD_FILE)
+    return Card.read(folder / CARD_FILE) if folder else None
 
 
 def threats_of(card: Card | None, norm: str | None, eps: str | None) -> list[Threat]:
@@ -48,12 +48,16 @@ def open_model(spec: ModelSpec, data: "Data") -> "Loaded":
     return loaded
 
 
-def open_data(spec: ModelSpec, source: str | None, n: int | None, image_size: int | None, classes: int | None) -> "Data":
+def open_data(
+    spec: ModelSpec, source: str | None, n: int | None, image_size: int | None, classes: int | None
+) -> "Data":
     from harness.data import load_data
     from harness.data.sources import NAMES
 
     card = card_of(spec)
     if source is None and card and card.data.source not in NAMES and card.data.shape != (3, 32, 32):
         raise InputError(f"{spec.model} was trained on {card.data.source}; name its test data with --data")
-    data = load_data(source or (card.data.source if card and card.data.source in NAMES else "cifar10"), "test", n, image_size)
+    data = load_data(
+        source or (card.data.source if card and card.data.source in NAMES else "cifar10"), "test", n, image_size
+    )
     return replace(data, classes=classes or data.classes)

@@ -7,7 +7,7 @@ from typer import Argument, Exit, Option
 
 from harness.errors import lookup
 from leaderboard.cli import options as o
-from zoo import recipes
+from zoo import methods, recipes
 from zoo.card import DIVERGED
 
 OptionalSeed = Annotated[int | None, Option(help="[default: 0]")]
@@ -15,7 +15,14 @@ TestData = Annotated[str | None, Option(help="[default: the test split of --data
 
 
 def reproduce(
-    names: Annotated[list[str] | None, Argument(metavar="[RECIPE]...", help="Recipes, `all`, robustbench:NAME, or `published` for Table 1's nine public models.  [default: Table 1's 12 recipes]")] = None,
+    names: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="[RECIPE]...",
+            help="Recipes, `all`, robustbench:NAME, or `published` for Table 1's nine public models.  "
+            "[default: Table 1's 12 recipes]",
+        ),
+    ] = None,
     scale: o.Scale = "demo",
     source: o.DataSource = None,
     test_data: TestData = None,
@@ -29,7 +36,9 @@ def reproduce(
     from leaderboard.published import table_1
 
     public = [f"robustbench:{name}" for name in table_1().query("has_weights == 'yes'")["robustbench"]]
-    rows = [row for name in names or recipes.TABLE_1 for row in {"all": recipes.ROWS, "published": public}.get(name, [name])]
+    rows = [
+        row for name in names or methods.TABLE_1 for row in {"all": methods.ROWS, "published": public}.get(name, [name])
+    ]
     overrides, default = o.parse_settings(settings, seed), lookup(recipes.DEFAULT_DATA, scale, "scale")
     trained = [recipes.recipe(row, scale, overrides) for row in rows if not row.startswith("robustbench:")]
 
@@ -54,7 +63,9 @@ def train(
     name: Annotated[str, Argument(metavar="RECIPE", help="A recipe, or your own defense as FILE.py:Class.")],
     scale: o.Scale = "demo",
     source: o.DataSource = None,
-    test_data: Annotated[str | None, Option(help="Images to keep out of a pool.  [default: the test split of --data]")] = None,
+    test_data: Annotated[
+        str | None, Option(help="Images to keep out of a pool.  [default: the test split of --data]")
+    ] = None,
     seed: OptionalSeed = None,
     settings: o.Settings = None,
     out: Annotated[Path | None, Option(help="[default: runs/SCALE/RECIPE]")] = None,
@@ -73,7 +84,9 @@ def train(
     card = training.train(name, scale, source, out, settings=overrides, test=test, overwrite=overwrite)
     if Cluster.join().leads:
         alarms = f"; ALARMS: {', '.join(card.alarms)}" if card.alarms else ""
-        print(f"{recipe.name}: kept epoch {card.selected_epoch}, {card.train_seconds:.0f} s of training, in {out}{alarms}")
+        print(
+            f"{recipe.name}: kept epoch {card.selected_epoch}, {card.train_seconds:.0f} s of training, in {out}{alarms}"
+        )
     raise Exit(int(DIVERGED in card.alarms))
 
 
@@ -95,11 +108,13 @@ def generate(
     from harness.data import load_data
     from zoo import generation, models, training
 
-    out, data = out or Path("runs", scale, f"{kind}-pool"), load_data(source or recipes.DEFAULT_DATA[scale], "train")
+    out, data = (out or Path("runs", scale, f"{kind}-pool"), load_data(source or recipes.DEFAULT_DATA[scale], "train"))
     if labeller is None:
         labeller = str(out / "labeller")
         training.train("plain", scale, data, labeller, settings=recipes.parent_overrides(recipe, "plain", overrides))
     labelled, cluster = training.split(data, recipe).labelled, Cluster.join()
-    made = generation.generate(kind, recipe.pool_size, labelled, models.load(labeller), out, recipe.generator_steps, recipe.seed, cluster)
+    made = generation.generate(
+        kind, recipe.pool_size, labelled, models.load(labeller), out, recipe.generator_steps, recipe.seed, cluster
+    )
     if cluster.leads:
         print(f"{made.path}: {recipe.pool_size:,} images, {made.note}")

@@ -23,7 +23,9 @@ EXTENSIONS = {"csv": "csv", "markdown": "md", "latex": "tex"}
 
 
 def _templates() -> Environment:
-    templates = Environment(loader=PackageLoader(__name__), autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    templates = Environment(
+        loader=PackageLoader(__name__), autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
     templates.filters |= {"percent": exports.percent, "shell": shlex.join}
     templates.tests |= {"known": pd.notna, "web_address": lambda url: url.startswith(("https://", "http://"))}
     templates.globals |= {"by_family": exports.by_family, "FLAGS": FLAGS, "EXTENSIONS": EXTENSIONS}
@@ -38,7 +40,9 @@ def _entry_facts(scored: Scored) -> dict[str, Any]:
     return {
         "curves": curves,
         "classes": list(outcomes.groupby("label").mean().itertuples()),
-        "attacks": {name: Counter(filter(None, record.broken_by)).most_common() for name, record in scored.records.items()},
+        "attacks": {
+            name: Counter(filter(None, record.broken_by)).most_common() for name, record in scored.records.items()
+        },
     }
 
 
@@ -52,13 +56,19 @@ def render(entries: Sequence[Scored], others: pd.DataFrame | None = None) -> dic
         board = {"key": key, "rows": rows, "record": members[0].main, "ties": ties}
         board["trained_on"] = sorted({scored.entry.trained_on for scored in members} - {""})
         boards.append(board)
-        files[f"boards/{key}.html"] = templates.get_template("board.html").render(root="../", board=board, plots=plots.of_board(rows))
+        files[f"boards/{key}.html"] = templates.get_template("board.html").render(
+            root="../", board=board, plots=plots.of_board(rows)
+        )
         files |= {f"boards/{key}.{EXTENSIONS[kind]}": export(rows) for kind, export in exports.FORMATS.items()}
         for scored, row in zip(members, rows.to_dict("records"), strict=True):
-            page = templates.get_template("entry.html").render(root="../", scored=scored, row=row, board=board, **_entry_facts(scored))
+            page = templates.get_template("entry.html").render(
+                root="../", scored=scored, row=row, board=board, **_entry_facts(scored)
+            )
             files[f"entries/{scored.entry.name}.html"] = page
     beside = {row["recipe"]: row for row in published.to_dict("records")}
-    files["index.html"] = templates.get_template("index.html").render(root="", boards=boards, published=published, beside=beside, source=TABLE_1_SOURCE, others=others)
+    files["index.html"] = templates.get_template("index.html").render(
+        root="", boards=boards, published=published, beside=beside, source=TABLE_1_SOURCE, others=others
+    )
     files["leaderboard.csv"] = exports.to_csv(measured)
     return files
 

@@ -25,10 +25,14 @@ class Axis:
         low, high = min(values), max(max(values), min(values) + 1)
         power = 10 ** math.floor(math.log10((high - low) / 6))
         step = next(power * factor for factor in (1, 2, 5, 10) if power * factor * 6 >= high - low)
-        return cls(title, [step * tick for tick in range(math.floor(low / step), math.ceil(high / step) + 1)], start, end)
+        return cls(
+            title, [step * tick for tick in range(math.floor(low / step), math.ceil(high / step) + 1)], start, end
+        )
 
     def place(self, value: float) -> float:
-        return round(self.start + (self.end - self.start) * (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0]), 1)
+        return round(
+            self.start + (self.end - self.start) * (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0]), 1
+        )
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,9 @@ class Plot:
 
 def _plot(caption: str, titles: tuple[str, str], marks: dict[str, Point], lines: dict[str, list[Point]]) -> Plot:
     xs, ys = zip(*marks.values(), *(point for line in lines.values() for point in line), strict=True)
-    return Plot(caption, Axis.spanning(titles[0], xs, LEFT, RIGHT), Axis.spanning(titles[1], ys, BOTTOM, TOP), marks, lines)
+    return Plot(
+        caption, Axis.spanning(titles[0], xs, LEFT, RIGHT), Axis.spanning(titles[1], ys, BOTTOM, TOP), marks, lines
+    )
 
 
 def of_board(rows: pd.DataFrame) -> list[Plot]:
@@ -60,7 +66,9 @@ def of_board(rows: pd.DataFrame) -> list[Plot]:
         return dict(zip(rows["name"], zip(xs, 100 * rows["robust_accuracy"], strict=True), strict=True))
 
     robust = "Robust accuracy, %"
-    plots = [_plot("Clean against robust", ("Standard accuracy, %", robust), marks(rows, 100 * rows["clean_accuracy"]), {})]
+    plots = [
+        _plot("Clean against robust", ("Standard accuracy, %", robust), marks(rows, 100 * rows["clean_accuracy"]), {})
+    ]
     if len(timed := rows.dropna(subset="train_seconds")):
         costs = marks(timed, timed["train_seconds"])
         frontier: list[Point] = []

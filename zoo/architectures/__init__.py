@@ -25,6 +25,7 @@ ARCHITECTURES: dict[str, Callable[[Shape, int, Activation], nn.Module]] = {
     "cnn7": convnets.cnn7,
     "resnet18": resnets.resnet18,
     "preact-resnet18": resnets.preact_resnet18,
+    "preact-resnet18-wong": partial(resnets.preact_resnet18, raw_skip=True),
     "wrn-28-10": partial(resnets.wide_resnet, 28, 10),
 }
 WIDE = re.compile(r"wrn-(\d{2,3})-(\d{1,2})")
@@ -36,7 +37,11 @@ def is_architecture(name: str) -> bool:
 
 def build(name: str, shape: Shape, classes: int, activation: str = "relu", phases: int = 0) -> nn.Module:
     wide = WIDE.fullmatch(name)
-    factory = partial(resnets.wide_resnet, int(wide[1]), int(wide[2])) if wide else lookup(ARCHITECTURES, name, "architecture")
+    factory = (
+        partial(resnets.wide_resnet, int(wide[1]), int(wide[2]))
+        if wide
+        else lookup(ARCHITECTURES, name, "architecture")
+    )
     outputs = classes * (2 * phases - 1) if phases else classes
     network: nn.Module = factory(shape, outputs, lookup(ACTIVATIONS, activation, "activation"))
     return PhaseHeads(network, math.prod(shape), phases) if phases else network

@@ -7,7 +7,10 @@ from torch import Tensor, nn
 
 
 class PhaseHeads(nn.Module):
-    """T(x) = Re sum_h H_h(x) exp(2 pi i w_h x.v), with w_0 = 0. The backbone gives H_0, then real and imaginary parts."""
+    """T(x) = Re sum_h H_h(x) exp(2 pi i w_h x.v), with w_0 = 0.
+
+    The backbone gives H_0, then the real parts, then the imaginary parts.
+    """
 
     direction: Tensor
     frequencies: Tensor
@@ -19,7 +22,7 @@ class PhaseHeads(nn.Module):
         self.register_buffer("frequencies", torch.zeros(heads - 1))
 
     def position(self, images: Tensor) -> Tensor:
-        return ((images.flatten(1) - 0.5) * self.direction).sum(1, keepdim=True)
+        return (images.flatten(1).sub(0.5) * self.direction).sum(1, keepdim=True)
 
     def combine(self, outputs: Tensor, position: Tensor) -> Tensor:
         angles = 2 * math.pi * position * self.frequencies

@@ -5,6 +5,7 @@ Parameters carry the names that public CIFAR checkpoints use, and no input is no
 
 from collections import OrderedDict
 from collections.abc import Callable
+from functools import partial
 
 from torch import Tensor, nn
 
@@ -36,11 +37,13 @@ class BasicBlock(nn.Module):
 
 
 class PreActBlock(nn.Module):
-    def __init__(self, inputs: int, outputs: int, stride: int, activation: Activation, wide: bool = False) -> None:
+    def __init__(
+        self, inputs: int, outputs: int, stride: int, activation: Activation, wide: bool = False, raw_skip: bool = False
+    ) -> None:
         super().__init__()
         self.bn1, self.conv1 = nn.BatchNorm2d(inputs), _conv(inputs, outputs, 3, stride)
         self.bn2, self.conv2 = nn.BatchNorm2d(outputs), _conv(outputs, outputs)
-        self.act, self.projection = activation(), ""
+        self.act, self.projection, self.raw_skip = activation(), "", raw_skip
         if inputs != outputs or stride > 1:
             conv = _conv(inputs, outputs, 1, stride)
             self.projection = "convShortcut" if wide else "shortcut"
@@ -48,7 +51,7 @@ class PreActBlock(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         activated = self.act(self.bn1(x))
-        skipped = getattr(self, self.projection)(activated) if self.projection else x
+        skipped = getattr(self, self.projection)(x if self.raw_skip else activated) if self.projection else x
         output: Tensor = self.conv2(self.act(self.bn2(self.conv1(activated)))) + skipped
         return output
 
@@ -69,19 +72,41 @@ def _pool() -> nn.Module:
 
 
 def resnet18(shape: Shape, classes: int, activation: Activation) -> nn.Module:
-    layers = _layers18(lambda *sizes: BasicBlock(*sizes, activation))
-    return _named(conv1=_conv(shape[0], 64), bn1=nn.BatchNorm2d(64), act=activation(), **layers, pool=_pool(), linear=nn.Linear(512, classes))
+    layers = _layers18(partial(BasicBlock, activation=activation))
+    return _named(
+        conv1=_conv(shape[0], 64),
+        bn1=nn.BatchNorm2d(64),
+        act=activation(),
+        **layers,
+        pool=_pool(),
+        linear=nn.Linear(512, classes),
+    )
 
 
-def preact_resnet18(shape: Shape, classes: int, activation: Activation) -> nn.Module:
-    layers = _layers18(lambda *sizes: PreActBlock(*sizes, activation))
-    return _named(conv1=_conv(shape[0], 64), **layers, bn=nn.BatchNorm2d(512), act=activation(), pool=_pool(), linear=nn.Linear(512, classes))
+def preact_resnet18(shape: Shape, classes: int, activation: Activation, raw_skip: bool = False) -> nn.Module:
+    """With `raw_skip`, as in Wong et al., shortcuts project a block's input from before its activation."""
+    layers = _layers18(partial(PreActBlock, activation=activation, raw_skip=raw_skip))
+    return _named(
+        conv1=_conv(shape[0], 64),
+        **layers,
+        bn=nn.BatchNorm2d(512),
+        act=activation(),
+        pool=_pool(),
+        linear=nn.Linear(512, classes),
+    )
 
 
 def wide_resnet(depth: int, width: int, shape: Shape, classes: int, activation: Activation) -> nn.Module:
     if (depth - 4) % 6 or not width:
         raise InputError(f"there is no wrn-{depth}-{width}: the depth must be 6n + 4, and the width 1 or more")
     widths = [16 * width, 32 * width, 64 * width]
-    stages = _stages(lambda *sizes: PreActBlock(*sizes, activation, wide=True), 16, widths, (depth - 4) // 6)
+    stages = _stages(partial(PreActBlock, activation=activation, wide=True), 16, widths, (depth - 4) // 6)
     blocks = {f"block{number}": _named(layer=stage) for number, stage in enumerate(stages, 1)}
-    return _named(conv1=_conv(shape[0], 16), **blocks, bn1=nn.BatchNorm2d(widths[-1]), act=activation(), pool=_pool(), fc=nn.Linear(widths[-1], classes))
+    return _named(
+        conv1=_conv(shape[0], 16),
+        **blocks,
+        bn1=nn.BatchNorm2d(widths[-1]),
+        act=activation(),
+        pool=_pool(),
+        fc=nn.Linear(widths[-1], classes),
+    )

@@ -1,4 +1,7 @@
-"""Instance-adaptive adversarial training (Balaji et al., 2019): each example has a radius that follows attack success."""
+"""Instance-adaptive adversarial training (Balaji et al., 2019).
+
+Each example has a radius that follows attack success.
+"""
 
 import torch
 from torch import Tensor
@@ -26,7 +29,9 @@ class AdaptiveEps(Defense):
         def attack(radii: Tensor) -> Tensor:
             ball = type(batch.ball)(batch.images, radii)
             step_size = (recipe.attack_step_size * recipe.eps / (per_row(radii) + TINY)).clamp_min(0.2)
-            return ascend(engine, ball, cross_entropy(batch.targets), ball.sample(batch.draws), recipe.attack_steps, step_size)
+            return ascend(
+                engine, ball, cross_entropy(batch.targets), ball.sample(batch.draws), recipe.attack_steps, step_size
+            )
 
         def correct(images: Tensor) -> Tensor:
             return engine.logits(images).argmax(1) == batch.labels

@@ -24,7 +24,9 @@ class Cat(Defense):
 
     def perturb(self, batch: Batch) -> Tensor:
         u = trades_attack(self, self.net, batch, near(batch))
-        v = self.attack(cross_entropy(batch.targets), batch.ball, batch.ball.sample(batch.draws), self.frozen(self.peer))
+        v = self.attack(
+            cross_entropy(batch.targets), batch.ball, batch.ball.sample(batch.draws), self.frozen(self.peer)
+        )
         return torch.stack([u, v])
 
     def loss(self, batch: Batch, adversarial: Tensor) -> Tensor:

@@ -1,4 +1,7 @@
-"""Danskin's descent direction (Latorre et al., 2023): the shortest vector in the hull of K attacks' weight gradients."""
+"""Danskin's descent direction (Latorre et al., 2023).
+
+The shortest vector in the hull of K attacks' weight gradients.
+"""
 
 from dataclasses import replace
 
@@ -36,7 +39,9 @@ class Ddi(PgdAt):
         weights, gradients = list(self.net.parameters()), []
         for attempt in range(self.attacks):
             adversarial = self.perturb(replace(batch, draws=batch.draws.fork(attempt)))
-            gradients.append(torch.cat([g.flatten() for g in updates.gradients(self.loss(batch, adversarial), weights)]))
+            gradients.append(
+                torch.cat([g.flatten() for g in updates.gradients(self.loss(batch, adversarial), weights)])
+            )
         direction = shortest_in_hull(torch.stack(gradients))
         direction /= direction.norm() + TINY
         for weight, part in zip(weights, direction.split([weight.numel() for weight in weights]), strict=True):

@@ -1,4 +1,7 @@
-"""Fast IBP (Shi et al., 2021): CE(-m, y) + lambda (1 - eps_t / eps) (L_tight + L_relu), from weights that keep bounds narrow."""
+"""Fast IBP (Shi et al., 2021).
+
+CE(-m, y) + lambda (1 - eps_t / eps) (L_tight + L_relu), from weights that keep bounds narrow.
+"""
 
 import math
 

@@ -1,4 +1,7 @@
-"""Free adversarial training (Shafahi et al., 2019): each replay's one backward pass moves both weights and perturbation."""
+"""Free adversarial training (Shafahi et al., 2019).
+
+Each replay's one backward pass moves both weights and perturbation.
+"""
 
 import torch
 from pydantic import PositiveInt

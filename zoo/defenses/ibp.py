@@ -1,4 +1,7 @@
-"""Interval bound propagation (Gowal et al., 2019): kappa CE(z(x), y) + (1 - kappa) CE(-m, y), m bounding the margins."""
+"""Interval bound propagation (Gowal et al., 2019).
+
+kappa CE(z(x), y) + (1 - kappa) CE(-m, y), m bounding the margins.
+"""
 
 from collections.abc import Callable
 

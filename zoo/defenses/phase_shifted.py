@@ -48,7 +48,10 @@ class PhaseShifted(Fast):
         return super().perturb(batch)
 
     def loss(self, batch: Batch, adversarial: Tensor) -> Tensor:
-        outputs, position = self.net.logits_through(self.heads.backbone, adversarial), self.heads.position(adversarial)
+        outputs, position = (
+            self.net.logits_through(self.heads.backbone, adversarial),
+            self.heads.position(adversarial),
+        )
         shifted, unshifted = self.heads.combine(outputs, position), self.heads.combine(outputs, 0 * position)
         self._measure_gaps(batch, shifted.detach())
         alike = F.cosine_similarity(shifted.softmax(1), unshifted.softmax(1)).abs().mean()

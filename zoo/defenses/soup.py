@@ -1,4 +1,7 @@
-"""Model soups (Croce et al., 2023): theta = sum_i w_i theta_i, over fine-tunings of one ancestor for different norms."""
+"""Model soups (Croce et al., 2023).
+
+theta = sum_i w_i theta_i, over fine-tunings of one ancestor for different norms.
+"""
 
 import math
 

@@ -26,5 +26,7 @@ class Yopo(Defense):
             updates.backward(F.cross_entropy(self.net.logits_through(body, hidden), batch.targets))
             if remaining:
                 assert hidden.grad is not None
-                adversarial = ascend(frozen_stem, batch.ball, hidden.grad.mul, adversarial, self.inner_steps, self.alpha)
+                adversarial = ascend(
+                    frozen_stem, batch.ball, hidden.grad.mul, adversarial, self.inner_steps, self.alpha
+                )
         updates.update()

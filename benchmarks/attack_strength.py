@@ -1,0 +1,75 @@
+"""Which examples our protocols miss or gain against AutoAttack, case by case.
+
+Arguments are a protocol, then parts of case names. The peer's outcomes are reused from earlier runs.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.cases import (
+    DEEP_CASE,
+    FURTHER_CASES,
+    TUNING_MODELS,
+    Case,
+    checkpoint,
+    reference_cases,
+    reference_robust,
+)
+from benchmarks.masks import MASKS, Masked
+from benchmarks.peer import peer_outcome
+from benchmarks.report import Table
+from harness import evaluate
+from harness.hardware import best_device
+from harness.record import Record
+from zoo import load
+from zoo.card import pretrained_names
+
+
+def rivals() -> Iterator[tuple[Case, Callable[[], np.ndarray]]]:
+    """Each case, with the examples that AutoAttack leaves robust."""
+    for case in reference_cases():
+        yield case, partial(reference_robust, case)
+    for case in *FURTHER_CASES, DEEP_CASE:
+        yield case, lambda case=case: np.array(peer_outcome(case)["robust"])
+    for name in pretrained_names():
+        yield (
+            Case(f"zoo-{name}", "Linf", "8/255", 1000, partial(load, name)),
+            lambda name=name: Record.read(Path("results", name, "autoattack/result.json")).robust,
+        )
+    # A masked model is held to what AutoAttack finds without the mask.
+    unmasked = next(case for case in reference_cases() if case.name == "cifar_cnn_a_adv-Linf-2of255")
+    for name, mask in MASKS.items():
+        case = replace(
+            unmasked, model=f"mask-{name}", n=50, build=lambda mask=mask: Masked(checkpoint("cifar_cnn_a_adv"), **mask)
+        )
+        yield case, lambda: reference_robust(unmasked)[:50]
+
+
+def main(protocol: str = "adaptive", *patterns: str) -> None:
+    table = Table("Case", "Held out", "n", "AutoAttack", f"`{protocol}`", "Missed", "Gained", "Flags")
+    for case, rival in rivals():
+        if patterns and not any(pattern in case.name for pattern in patterns):
+            continue
+        model, images, labels = case.load()
+        record = evaluate(model, images, labels, case.norm, case.eps, protocol, device=best_device()).record
+        ours, theirs = record.robust, rival()
+        held_out = "" if case.model in TUNING_MODELS or "mask" in case.model else "yes"
+        table.row(
+            case.name,
+            held_out,
+            case.n,
+            theirs.sum(),
+            ours.sum(),
+            (ours & ~theirs).sum(),
+            (theirs & ~ours).sum(),
+            ", ".join(record.flags),
+        )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

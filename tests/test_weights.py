@@ -1,0 +1,201 @@
+import argparse
+import http.server
+import os
+import threading
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from harness.storage import file_sha256
+from zoo import downloads, robustbench_zoo, weights
+from zoo.architectures import build
+from zoo.models import load_model
+from zoo.spec import ModelSpec
+
+STATE = {k: v.half().to(v.dtype) for k, v in build("small", (3, 32, 32), 10).state_dict().items()}
+OTHER = {k: v + 1 for k, v in STATE.items()}
+
+
+def prefixed(prefix, state=STATE):
+    return {prefix + key: value for key, value in state.items()}
+
+
+def loads_state(path, expected=STATE, **spec):
+    state = load_model(ModelSpec(model="small", weights=str(path), **spec)).model.state_dict()
+    return all(torch.equal(state[key], value) for key, value in expected.items())
+
+
+SAVED = {
+    "bare": STATE,
+    "half": {k: v.half() if v.is_floating_point() else v for k, v in STATE.items()},
+    **{key: {key: STATE, "epoch": 3} for key in ("state_dict", "model", "model_state_dict", "net")},
+    **{prefix: prefixed(prefix) for prefix in ("module.", "model.", "_orig_mod.", "module._orig_mod.")},
+    "lightning": {"state_dict": prefixed("model."), "optimizer_states": [{"state": {0: {"exp_avg": torch.ones(2)}}}]},
+    "clutter": {
+        "net": STATE,
+        "args": argparse.Namespace(lr=0.1, out=Path("x")),
+        "best": np.float64(0.5),
+        "rng": torch.get_rng_state(),
+        "optimizer": {"state": {0: {"momentum_buffer": torch.ones(2)}}},
+    },
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+@pytest.mark.parametrize("zipped", [True, False])
+def test_checkpoints_load_as_people_save_them(form, zipped):
+    torch.save(SAVED[form], "w.safetensors", _use_new_zipfile_serialization=zipped)
+    assert loads_state("w.safetensors")
+
+
+def test_safetensors_under_any_name():
+    save_file(STATE, "w.pth")
+    assert loads_state("w.pth")
+
+
+@pytest.mark.parametrize(
+    "saved", [{"model": STATE, "ema": OTHER}, {"state_dict": prefixed("model.") | prefixed("ema.", OTHER)}]
+)
+def test_several_candidates_need_a_key(saved):
+    torch.save(saved, "w.pt")
+    with pytest.raises(ValueError, match=r"several sets of weights.*ema.*--weights-key"):
+        loads_state("w.pt")
+    assert loads_state("w.pt", OTHER, weights_key="ema")
+    assert loads_state("w.pt", STATE, weights_key="model")
+
+
+class Payload:
+    def __reduce__(self):
+        return os.mkdir, ("ran",)
+
+
+@pytest.mark.parametrize(
+    ("saved", "words"),
+    [
+        ({"net": STATE, "extra": Payload()}, "could run code"),
+        (build("demo", (1, 8, 8), 10), "could run code"),
+        (dict(list(STATE.items())[1:]), "it lacks 1.weight"),
+        (STATE | {"extra": torch.ones(1)}, "the model has no extra"),
+        (build("small", (3, 32, 32), 100).state_dict(), "number of classes"),
+        ({"epoch": 3}, "no state dict"),
+    ],
+)
+def test_loading_is_strict_and_runs_nothing(saved, words):
+    torch.save(saved, "w.pt")
+    with pytest.raises(ValueError, match=words):
+        loads_state("w.pt")
+    assert not Path("ran").exists()
+
+
+def test_cut_and_oversized_files_are_refused():
+    torch.save(STATE, "w.pt")
+    os.truncate("w.pt", 5000)
+    with pytest.raises(ValueError, match="damaged"):
+        loads_state("w.pt")
+    os.truncate("w.pt", weights.MAX_WEIGHTS_BYTES + 1)
+    with pytest.raises(ValueError, match="past the limit"):
+        loads_state("w.pt")
+    Path("w.pt").unlink()
+
+
+def test_mean_and_std_go_inside_the_model():
+    torch.save(STATE, "w.pt")
+    plain, normalized = (
+        load_model(ModelSpec(model="small", weights="w.pt", **more)).model
+        for more in ({}, {"mean": (0.1, 0.2, 0.3), "std": (0.5,)})
+    )
+    images = torch.rand(2, 3, 32, 32)
+    torch.testing.assert_close(normalized(images), plain((images - torch.tensor([0.1, 0.2, 0.3]).view(3, 1, 1)) / 0.5))
+
+
+@pytest.fixture
+def server(tmp_path):
+    torch.save(STATE, tmp_path / "w.pt")
+    body = (tmp_path / "w.pt").read_bytes()
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            content = b"\n<!DOCTYPE html><p>Quota exceeded" if self.path == "/page" else body
+            self.send_response(404 if self.path == "/missing" else 200)
+            self.send_header("Content-Length", str(len(content)))
+            self.end_headers()
+            self.wfile.write(content[:1000] if self.path in ("/cut", "/missing") else content)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as httpd:
+        threading.Thread(target=httpd.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"http://127.0.0.1:{httpd.server_port}"
+        httpd.shutdown()
+
+
+def test_a_download_is_cached_only_when_whole_and_right(server, tmp_path):
+    digest = file_sha256(tmp_path / "w.pt")
+    for path, sha256, words in [
+        ("/page", None, "HTML page"),
+        ("/cut", None, "stopped after|IncompleteRead"),
+        ("/missing", None, "404"),
+        ("/w", "0" * 64, "SHA-256"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            downloads.fetch(server + path, sha256)
+        assert not list((tmp_path / "cache/weights").iterdir())
+    assert loads_state(server + "/w", sha256=digest)
+    assert loads_state(server + "/missing", sha256=digest)
+
+
+def test_hugging_face_locations(monkeypatch):
+    save_file(STATE, "w")
+    calls = []
+    monkeypatch.setattr(
+        "huggingface_hub.hf_hub_download", lambda *args, revision: calls.append((*args, revision)) or "w"
+    )
+    assert loads_state("hf:owner/repo")
+    assert loads_state("hf://owner/repo/sub/w.pt@v1")
+    assert calls == [("owner/repo", "model.safetensors", None), ("owner/repo", "sub/w.pt", "v1")]
+
+
+@pytest.mark.parametrize("name", ["timm:resnet10t", "torchvision:squeezenet1_1"])
+def test_library_architectures_take_the_users_weights(name):
+    library, _, member = name.partition(":")
+    module = pytest.importorskip(library)
+    model = (module.create_model if library == "timm" else module.models.get_model)(member, num_classes=7).eval()
+    torch.save(model.state_dict(), "w.pt")
+    images = torch.rand(1, 3, 32, 32)
+    torch.testing.assert_close(
+        load_model(ModelSpec(model=name, weights="w.pt"), classes=7).model(images), model(images)
+    )
+
+
+needs_robustbench = pytest.mark.skipif(not find_spec("robustbench"), reason="needs the robustbench extra")
+
+
+@needs_robustbench
+def test_robustbench_checkpoint_in_its_cache_folder(cli):
+    model = robustbench_zoo._submodule("model_zoo.cifar10").linf["Wong2020Fast"]["model"]().eval()
+    Path("models/cifar10/Linf").mkdir(parents=True)
+    state = {key: value for key, value in model.state_dict().items() if key not in ("mu", "sigma")}
+    torch.save({"state_dict": prefixed("module.", state)}, "models/cifar10/Linf/Wong2020Fast.pt")
+    images = torch.rand(2, 3, 32, 32)
+    torch.save((images, (model(images).argmax(1) + 1) % 10), "data.pt")
+    torch.testing.assert_close(load_model(ModelSpec(model="robustbench:Wong2020Fast")).model(images), model(images))
+    assert cli("reproduce", "robustbench:Wong2020Fast", "--test-data", "data.pt", "--out", "out").status == 0
+    assert "83.34 / 43.21" in Path("out/site/index.html").read_text()
+    assert cli("evaluate", "robustbench:Wong2020Fats", "--data", "data.pt").refused("did you mean 'Wong2020Fast'")
+
+
+@needs_robustbench
+@pytest.mark.parametrize("name", ["wrn-16-2", "preact-resnet18", "preact-resnet18-wong", "resnet18"])
+def test_our_architectures_compute_what_robustbenchs_do(name):
+    resnet, wide = (robustbench_zoo._submodule(f"model_zoo.architectures.{file}") for file in ("resnet", "wide_resnet"))
+    theirs = {
+        "wrn-16-2": lambda: wide.WideResNet(16, 10, 2),
+        "preact-resnet18": lambda: resnet.PreActResNet(resnet.PreActBlockV2, [2] * 4, bn_before_fc=True),
+        "preact-resnet18-wong": lambda: resnet.PreActResNet(resnet.PreActBlock, [2] * 4, bn_before_fc=True),
+        "resnet18": resnet.ResNet18,
+    }[name]().eval()
+    torch.save(theirs.state_dict(), "w.pt")
+    images = torch.rand(2, 3, 32, 32)
+    torch.testing.assert_close(load_model(ModelSpec(model=name, weights="w.pt")).model(images), theirs(images))
