@@ -14,6 +14,7 @@ import numpy as np
 from benchmarks.cases import (
     DEEP_CASE,
     FURTHER_CASES,
+    IMAGENET_CASE,
     TUNING_MODELS,
     Case,
     checkpoint,
@@ -36,6 +37,11 @@ def rivals() -> Iterator[tuple[Case, Callable[[], np.ndarray]]]:
         yield case, partial(reference_robust, case)
     for case in *FURTHER_CASES, DEEP_CASE:
         yield case, lambda case=case: np.array(peer_outcome(case)["robust"])
+    # The peer needs minutes for each survivor here, so our own `autoattack` stands in, as it does for the zoo.
+    yield (
+        IMAGENET_CASE,
+        lambda: evaluate(*IMAGENET_CASE.load(), eps=IMAGENET_CASE.eps, protocol="autoattack").record.robust,
+    )
     for name in pretrained_names():
         yield (
             Case(f"zoo-{name}", "Linf", "8/255", 1000, partial(load, name)),

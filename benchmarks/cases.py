@@ -48,7 +48,7 @@ def imagenet_resnet() -> nn.Module:
     return nn.Sequential(Normalize(timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD), net).eval()
 
 
-def enlarged(n: int, model: nn.Module, size: int = 96) -> tuple[Tensor, Tensor]:
+def enlarged(n: int, model: nn.Module, size: int = 64) -> tuple[Tensor, Tensor]:
     """CIFAR-10 images enlarged for an ImageNet model, labelled by that model."""
     images = nn.functional.interpolate(cifar(n)[0], size, mode="bilinear")
     with torch.no_grad():
@@ -99,11 +99,11 @@ def trained_preact_resnet() -> nn.Module:
 # The search's constants were set on these models, with training images. All other models are held out.
 TUNING_MODELS = {"cifar_cnn_a_adv", "preact_fast", "deep_plain"}
 DEEP_CASE = Case("preact-resnet18", "Linf", "8/255", 16, trained_preact_resnet)
+IMAGENET_CASE = Case("resnet18.a1_in1k", "Linf", "0.1/255", 48, imagenet_resnet, enlarged)
 FURTHER_CASES = [
     Case("preact_fast", "Linf", "16/255", 500),
     Case("deep_plain", "Linf", "4/255", 300),
     Case("preact_fast", "L1", "12", 150),
-    Case("resnet18.a1_in1k", "Linf", "0.06/255", 24, imagenet_resnet, enlarged),
     Case("resnet4b", "Linf", "8/255", 500),
     Case("resnet4b", "L2", "1.0", 300),
     Case("cifar_conv_small_sigmoid", "Linf", "8/255", 500),

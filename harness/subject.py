@@ -76,6 +76,19 @@ def in_eval_mode(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
+def weights_frozen(model: nn.Module) -> Iterator[None]:
+    """No attack, the reference package's included, can leave gradients in the model."""
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    try:
+        for parameter in trainable:
+            parameter.requires_grad_(False)
+        yield
+    finally:
+        for parameter in trainable:
+            parameter.requires_grad_()
+
+
+@contextmanager
 def buffers_kept(model: nn.Module) -> Iterator[None]:
     kept = [
         (module, name, buffer, buffer.clone())
@@ -100,5 +113,5 @@ def borrowed(model: nn.Module, device: torch.device) -> Iterator[nn.Module]:
         if narrow or any(t.is_inference() for t in tensors) or (tensors and device_of(model) != device):
             with blamed_on(f"the model cannot be copied to float32 on {device}; convert it yourself"):
                 model = copy.deepcopy(model).to(device, torch.float32)
-        with in_eval_mode(model), buffers_kept(model):
+        with in_eval_mode(model), weights_frozen(model), buffers_kept(model):
             yield model

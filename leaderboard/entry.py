@@ -77,7 +77,9 @@ def read_details(path: Path | None, options: Mapping[str, Any], defaults: Mappin
     with blamed_on(f"bad entry details{f' in {path}' if path else ''}"):
         if path and path.stat().st_size > MAX_DETAILS_BYTES:
             raise ValueError(f"the file is past the limit of {MAX_DETAILS_BYTES // 1024} KiB")
-        written = yaml.load(path.read_text(encoding="utf-8-sig").expandtabs(2), _TextLoader) if path else {}
+        text = path.read_text(encoding="utf-8-sig") if path else "{}"
+        # YAML takes neither tabs nor no-break spaces for spaces.
+        written = yaml.load(text.expandtabs(2).replace("\xa0", " "), _TextLoader)
         if not isinstance(written, dict):
             raise ValueError("expected lines of `key: value`")
         return Details.model_validate(

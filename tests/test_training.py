@@ -54,7 +54,7 @@ def test_every_demo_recipe_learns_and_is_evaluated(name, trained, digits):
 def test_every_recipe_builds_and_takes_a_step(name, scale):
     """On its own architecture, with small images and the shortest attack."""
     recipe = recipes.recipe(name, scale, {"batch_size": 2, "attack_steps": 1, "crop": 1, "compile": False})
-    data = from_arrays(torch.rand(4, 3, 4, 4), torch.arange(4))
+    data = from_arrays(torch.rand(4, 3, 8, 8), torch.arange(4))
     parents = {
         p: architectures.build(recipes.recipe(p, scale).architecture, data.shape, 4)
         for p in (*recipe.parents, recipe.start_from)
