@@ -27,7 +27,7 @@ class PhaseHeads(nn.Module):
     def combine(self, outputs: Tensor, position: Tensor) -> Tensor:
         angles = 2 * math.pi * position * self.frequencies
         factors = torch.cat([torch.ones_like(position), angles.cos(), -angles.sin()], 1)
-        return (outputs.unflatten(1, (factors.shape[1], -1)) * factors[:, :, None]).sum(1)
+        return (outputs.reshape(*factors.shape, -1) * factors[:, :, None]).sum(1)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.combine(self.backbone(images), self.position(images))
