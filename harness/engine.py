@@ -1,25 +1,35 @@
 """An attack's only access to a model: counted forward and gradient passes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from harness.hardware import out_of_memory
 from harness.objectives import Objective
 
 Forward = Callable[[Tensor], Tensor]
+T = TypeVar("T")
 LARGEST_LOGIT = 1e30
+WHOLE_BATCH = 2**30  # for training, where splitting a batch would change the method
 
 
 @dataclass
 class Meter:
     """Shared by all the engines of one evaluation."""
 
-    batch_size: int = 128
+    batch_size: int = WHOLE_BATCH
     forward: int = 0
     backward: int = 0
+
+    def halve_after(self, error: BaseException, count: int) -> None:
+        """Make room after `count` rows ran out of memory. Any other error, or no room to make, is raised."""
+        if not out_of_memory(error) or self.batch_size == WHOLE_BATCH or min(self.batch_size, count) == 1:
+            raise error
+        self.batch_size = min(self.batch_size, count) // 2
 
 
 def _finite(logits: Tensor) -> Tensor:
@@ -51,30 +61,45 @@ class Engine:
     def outputs(self, points: Tensor) -> Tensor:
         """One pass, just as the model answers."""
         with torch.no_grad():
-            parts = [self.forward(batch) for batch in points.split(self.meter.batch_size)]
+            outputs = _joined(self._in_batches(len(points), lambda rows: self.forward(points[rows])))
         self.meter.forward += len(points)
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+        return outputs
 
     def logits(self, points: Tensor) -> Tensor:
         return _mean([_finite(self.outputs(points)) for _ in range(self.repeats)])
 
     def raw_gradient(self, points: Tensor, objective: Objective) -> tuple[Tensor, Tensor, Tensor]:
         """Logits, the objective's value and its input gradient, which is zero where the model gives none."""
+
+        def one_batch(rows: slice) -> tuple[Tensor, Tensor, Tensor]:
+            leaf = points[rows].detach().requires_grad_()
+            logits = _finite(self.forward(leaf))
+            # The objective knows the labels of all the rows, so a part of them is padded out.
+            padding = (0, 0, rows.start, len(points) - rows.start - len(leaf))
+            value = objective(F.pad(logits, padding))[rows] if any(padding) else objective(logits)
+            (gradient,) = torch.autograd.grad(value.sum(), leaf)
+            return logits.detach(), value.detach(), gradient.contiguous()
+
+        try:
+            with torch.enable_grad():
+                logits, value, gradient = map(_joined, zip(*self._in_batches(len(points), one_batch), strict=True))
+        except RuntimeError as error:
+            if out_of_memory(error) or not self.tolerant:
+                raise
+            # The graph is cut or the model leaves torch. Any other error comes up again here.
+            logits = _finite(self.outputs(points))
+            value, gradient = objective(logits), torch.zeros_like(points)
         self.meter.forward += len(points)
         self.meter.backward += len(points)
-        with torch.enable_grad():
-            leaf = points.detach().requires_grad_()
+        return logits, value, gradient
+
+    def _in_batches(self, count: int, work: Callable[[slice], T]) -> list[T]:
+        while True:
+            size = self.meter.batch_size
             try:
-                logits = _finite(self.forward(leaf))
-                value = objective(logits)
-                (gradient,) = torch.autograd.grad(value.sum(), leaf)
-            except RuntimeError as error:
-                if out_of_memory(error) or not self.tolerant:
-                    raise
-                # The graph is cut or the model leaves torch. Any other error comes up again here.
-                logits = _finite(self.outputs(points))
-                value, gradient = objective(logits), torch.zeros_like(points)
-        return logits.detach(), value.detach(), gradient.contiguous()
+                return [work(slice(start, start + size)) for start in range(0, count, size)]
+            except (RuntimeError, MemoryError) as error:
+                self.meter.halve_after(error, count)
 
     def gradient(self, points: Tensor, objective: Objective) -> tuple[Tensor, Tensor, Tensor]:
         logits, value, gradient = self.raw_gradient(points, objective)
@@ -88,3 +113,7 @@ class Engine:
 
 def _mean(tensors: list[Tensor]) -> Tensor:
     return tensors[0] if len(tensors) == 1 else torch.stack(tensors).mean(0)
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts))

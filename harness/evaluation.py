@@ -155,7 +155,7 @@ def search_engine(run: Run, net: nn.Module, cost: Cost, passes: int) -> Engine:
     exact = run.judge.engine
     if not len(run.survivors):
         return exact
-    sample = run.task(run.sample(run.survivors, min(PROBE_SAMPLE, run.block_size), "probe"))
+    sample = run.task(run.sample(run.survivors, PROBE_SAMPLE, "probe"))
     run.seed_model("probe")
     run.flag(*probe(exact, sample, run.judge.random))
     if run.masked or not passes:

@@ -14,7 +14,6 @@ from harness.cluster import Cluster
 from harness.data import Data
 from harness.draws import Draws, stable_hash
 from harness.engine import Engine
-from harness.hardware import out_of_memory
 from harness.journal import Block, Journal
 from harness.judge import Judge
 from harness.lanes import in_lanes
@@ -167,9 +166,7 @@ class Run:
                 passes = torch.tensor([self.meter.forward - forward, self.meter.backward - backward])
                 return block | {"index": mine.clone(), "passes": passes}
             except (RuntimeError, MemoryError) as error:
-                if not out_of_memory(error) or self.meter.batch_size == 1:
-                    raise
-                self.meter.batch_size //= 2
+                self.meter.halve_after(error, len(mine))
             finally:
                 # The passes travel with the block, and are counted where blocks are merged.
                 self.meter.forward, self.meter.backward = forward, backward

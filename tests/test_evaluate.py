@@ -206,7 +206,7 @@ def test_running_out_of_memory_halves_the_batch(subject):
     model, images, labels = subject
 
     def small_card(batch):
-        if len(batch) > 30:
+        if len(batch) > 3:
             raise torch.OutOfMemoryError("CUDA out of memory")
         return batch
 

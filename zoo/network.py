@@ -11,14 +11,12 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval, fuse_conv_bn_weights
 
 from harness.bounds import Statistics, norm_as_affine
-from harness.engine import Engine, Forward, Meter
+from harness.engine import Engine, Forward
 from harness.errors import InputError
 from harness.fixed_shapes import FixedShapes, compiled, graphed
 from harness.frozen_layers import speed_up_gradients
 from harness.hardware import fast_dtype
 from zoo.recipe import Recipe
-
-WHOLE_BATCH = 2**30
 
 
 class Twin:
@@ -109,7 +107,7 @@ class Network(nn.Module):
         if self.compiles and batch_size and not isinstance(forward, FixedShapes):
             forward = FixedShapes(FixedShapes(forward, compiled, [batch_size]), graphed, [batch_size])
             self.twins[statistics] = twin, forward
-        return Engine(forward, Meter(WHOLE_BATCH))
+        return Engine(forward)
 
     def split(self) -> tuple[nn.Module, nn.Module, Engine]:
         """The layers up to the first convolution, the rest, and a frozen copy of the former."""
