@@ -109,14 +109,14 @@ class Network(nn.Module):
             self.twins[statistics] = twin, forward
         return Engine(forward)
 
-    def split(self) -> tuple[nn.Module, nn.Module, Engine]:
+    def split(self) -> tuple[nn.Module, nn.Module, Forward]:
         """The layers up to the first convolution, the rest, and a frozen copy of the former."""
         if not isinstance(self.model, nn.Sequential):
             raise InputError("this defense needs an architecture that is an nn.Sequential")
         end = 1 + next(place for place, layer in enumerate(self.model) if isinstance(layer, nn.Conv2d))
         twin, _ = self._twin("batch")
         stem = twin.model[:end]  # type: ignore[index]
-        return self.model[:end], self.model[end:], Engine(partial(self.through, stem))
+        return self.model[:end], self.model[end:], partial(self.through, stem)
 
 
 @contextmanager

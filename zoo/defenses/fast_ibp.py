@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from harness.ball import LinfBall
 from harness.bounds import layers_of
 from harness.layers import Normalize
+from harness.rows import above
 from zoo.batches import Batch
 from zoo.defenses.ibp import Ibp
 
@@ -23,13 +24,13 @@ def shortfall(ratio: Tensor, tolerance: float) -> Tensor:
 
 def imbalance(center: Tensor, radius: Tensor, tolerance: float) -> Tensor:
     """How unequal the always-active and always-inactive units are, in mean and in variance; 0 without both."""
-    active, inactive = center > radius, center < -radius
+    with torch.no_grad():
+        active, inactive = above(center, radius), above(-radius, center)
     squares = (center - center.mean()).square()
-    penalty = center.new_zeros(())
-    for values in center.abs(), squares:
-        on, off = (values * active).sum(), (values * inactive).sum()
-        penalty = penalty + shortfall(torch.minimum(on, off) / (torch.maximum(on, off) + SMALL), tolerance)
-    return penalty * (active.any() & inactive.any())
+    means = (center * active).sum(), -(center * inactive).sum()
+    variances = (squares * active).sum(), (squares * inactive).sum()
+    ratios = torch.stack([torch.minimum(*pair) / (torch.maximum(*pair) + SMALL) for pair in (means, variances)])
+    return shortfall(ratios, tolerance).sum() * active.amax() * inactive.amax()
 
 
 class FastIbp(Ibp):

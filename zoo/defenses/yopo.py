@@ -3,10 +3,10 @@
 With h the first layer and q = dCE/dh, those steps maximize <sg q, h(x')>. One update follows all m passes.
 """
 
+import torch
 from pydantic import PositiveInt
 from torch.nn import functional as F
 
-from harness.attacks.pgd import ascend
 from zoo.batches import Batch
 from zoo.defense import Defense
 from zoo.updates import Updates
@@ -24,9 +24,8 @@ class Yopo(Defense):
             hidden = self.net.through(stem, adversarial)
             hidden.retain_grad()
             updates.backward(F.cross_entropy(self.net.logits_through(body, hidden), batch.targets))
-            if remaining:
-                assert hidden.grad is not None
-                adversarial = ascend(
-                    frozen_stem, batch.ball, hidden.grad.mul, adversarial, self.inner_steps, self.alpha
-                )
+            for _ in range(self.inner_steps if remaining else 0):
+                leaf = adversarial.detach().requires_grad_()
+                (gradient,) = torch.autograd.grad(frozen_stem(leaf), leaf, hidden.grad)
+                adversarial = batch.ball.step(adversarial, gradient, self.alpha)
         updates.update()
