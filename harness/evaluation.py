@@ -36,6 +36,7 @@ from harness.subject import as_logits, borrowed, device_of, seed_globally, weigh
 from harness.threat import Threat
 
 PROBE_SAMPLE = 24
+STATE_FOLDER = "epsboard-state"  # it is deleted afterwards, so it must not be a name that users have
 
 
 def evaluate(
@@ -184,7 +185,8 @@ def _claim(out: Path, run: Run, facts: dict[str, str], overwrite: bool, stack: E
                 f"{out} holds a result for another {' and '.join(changed or ['model'])}; "
                 "choose another folder, or replace it with --overwrite"
             )
-    run.journal = Journal(out / "state", Identity(facts=facts, margins=run.clean_margins[:32].nan_to_num().tolist()))
+    identity = Identity(facts=facts, margins=run.clean_margins[:32].nan_to_num().tolist())
+    run.journal = Journal(out / STATE_FOLDER, identity)
 
 
 def _record(

@@ -33,7 +33,10 @@ def count_classes(engine: Engine, images: Tensor, data: Data) -> int:
         )
     classes, highest = outputs.shape[1], int(data.labels.max())
     if data.classes not in (None, classes):
-        raise InputError(f"the model has {classes} classes, but {data.source} has {data.classes}")
+        raise InputError(
+            f"the model has {classes} classes, but {data.source} has {data.classes}; "
+            f"if the data holds only some of the classes, say --classes {classes}"
+        )
     if highest >= classes:
         raise InputError(f"label {highest} is out of range: the model has {classes} classes, numbered from 0")
     return classes

@@ -75,13 +75,11 @@ def add_entry(
 ) -> Scored:
     """Run the entry's evaluations and put it in place. Takes the options of `evaluate`; a killed call resumes."""
     cluster, certify = cluster or Cluster.join(), options.pop("certify", False)
+    copies = {f"{BUNDLE}/{name}": path for name, path in files.items()} | ({LOG_FILE: log} if log else {})
+    identity = repr((entry, weights_sha256(model), data.sha256, options, certify, [*map(file_sha256, files.values())]))
     with ExitStack() as stack:
         draft = cluster.from_leader(lambda: stack.enter_context(store.drafting(results, entry.name, overwrite)))
-        cluster.from_leader(
-            lambda: _drop_other_work(
-                draft, f"{entry.model_dump_json()} {weights_sha256(model)} {data.sha256} {options} {certify}"
-            )
-        )
+        cluster.from_leader(lambda: _drop_other_work(draft, identity))
         for protocol in entry.evaluations:
             if not cluster.from_leader((draft / protocol / RECORD_FILE).exists):
                 evaluate(
@@ -94,10 +92,7 @@ def add_entry(
                     **options,
                 )
         if cluster.leads:
-            for name, path in {
-                **{f"{BUNDLE}/{name}": path for name, path in files.items()},
-                **({LOG_FILE: log} if log else {}),
-            }.items():
+            for name, path in copies.items():
                 (draft / name).parent.mkdir(exist_ok=True)
                 shutil.copyfile(path, draft / name)
             entry.write(draft / ENTRY_FILE)
@@ -116,7 +111,8 @@ def _drop_other_work(draft: Path, identity: str) -> None:
 def merge_outside(folder: Path, model: nn.Module, data: Data, images: Replay) -> Scored:
     """Verify adversarial images from elsewhere, and add those that work to the entry's best-known figure."""
     scored = Scored.read(folder)
-    name, threat = (f"replay-{sum(name.startswith('replay') for name in scored.records) + 1}", scored.main.threat)
+    threat, earlier = scored.main.threat, sum(record.protocol == "replay" for record in scored.records.values())
+    name = f"replay-{earlier + 1}"
     result = evaluate(
         model,
         data,
@@ -145,6 +141,5 @@ def check_may_run(scored: Scored, run_code: bool) -> None:
 
 
 def rebuild(scored: Scored, data: Data) -> nn.Module:
-    return load_model(located(scored.entry.model, scored.folder), data.shape, scored.main.model.classes).model.to(
-        best_device()
-    )
+    spec = located(scored.entry.model, scored.folder)
+    return load_model(spec, data.shape, scored.main.model.classes).model.to(best_device())

@@ -248,6 +248,13 @@ def test_a_killed_run_resumes_and_refuses_other_work(subject, tmp_path, monkeypa
         evaluate(model, images, labels, **options | {"eps": 0.1})
 
 
+def test_the_output_folders_other_files_are_left_alone(tmp_path):
+    (tmp_path / "state").mkdir()
+    (tmp_path / "state/mine").touch()
+    evaluate(*linear(), eps=0.01, out=tmp_path)
+    assert (tmp_path / "state/mine").exists()
+
+
 def test_two_processes_give_one_processs_result(trained, cli, tmp_path):
     command = ["evaluate", trained("fast"), "--n", 101, "--out"]
     torchrun("-m", "--", "leaderboard", *command, "two")

@@ -174,6 +174,10 @@ def test_the_documented_defense_trains(cli):
     Path("mine.py").write_text(re.search(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.S)[1])
     assert cli("train", "mine.py:LogitPairing", "--set", "weight=0.1", "--set", "epochs=8", "--out", "out").status == 0
     assert cli("evaluate", "out", "--json").json["robust_accuracy"] > 0.3
+    Path("mine.py").write_text(Path("mine.py").read_text().replace("mse_loss", "l1_loss"))
+    assert cli("train", "mine.py:LogitPairing", "--set", "weight=0.1", "--set", "epochs=8", "--out", "out").refused(
+        "code"
+    )
 
 
 @pytest.mark.parametrize(("norm", "eps"), [("L2", 0.75), ("L1", 1.5)])

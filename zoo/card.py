@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Literal
 
+from pydantic import Field
+
 from harness.record import DataInfo, Sha256
 from harness.storage import Document, Frozen
 from zoo.recipe import Recipe
@@ -28,6 +30,8 @@ class Card(Document):
     recipe: Recipe
     data: DataInfo
     classes: int
+    # Hashes of the user's own defense and pool, whose names alone do not say whether they have changed.
+    inputs: list[Sha256] = Field(default_factory=list)
     extra_data: ExtraData
     weights_sha256: Sha256
     selected_epoch: int

@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from harness.cluster import Cluster
 from harness.data import Data, load_data
 from harness.draws import stable_hash
-from harness.errors import InputError
+from harness.errors import InputError, blamed_on
 from harness.hardware import best_device, environment, keep_freed_memory
 from harness.storage import claim_folder, file_sha256, replacing, write_text
 from harness.subject import own_generators, seed_globally
@@ -79,8 +79,9 @@ def train(
             test = None if test.sha256 == data.sha256 else test  # a file with no splits
     recipe.threat.check_fits(data.pixels[0].numel())
     defense_class(recipe.defense).check(recipe)
+    inputs = _input_hashes(recipe)
     with ExitStack() as stack:
-        if done := cluster.from_leader(lambda: _claim(folder, recipe, data, overwrite, stack)):
+        if done := cluster.from_leader(lambda: _claim(folder, recipe, data, inputs, overwrite, stack)):
             return done
         parents = {}
         for parent in recipe.needs:
@@ -99,7 +100,7 @@ def train(
                 )
             parents[parent] = place
         with own_generators(best_device()), torch.enable_grad():
-            return _train(recipe, data, test, folder, parents, cluster)
+            return _train(recipe, data, test, inputs, folder, parents, cluster)
 
 
 def _serves(parent: Path, child: Recipe, data: Data, trusted: bool) -> bool:
@@ -110,16 +111,26 @@ def _serves(parent: Path, child: Recipe, data: Data, trusted: bool) -> bool:
     return card.data.sha256 == data.sha256 and (card.recipe.scale, card.recipe.seed) == (child.scale, child.seed)
 
 
-def _claim(folder: Path, recipe: Recipe, data: Data, overwrite: bool, stack: ExitStack) -> Card | None:
+def _input_hashes(recipe: Recipe) -> list[str]:
+    names = filter(None, (recipe.defense.rpartition(":")[0], recipe.pool))
+    with blamed_on("cannot read the pool"):
+        return [file_sha256(Path(name).expanduser()) for name in names]
+
+
+def _claim(
+    folder: Path, recipe: Recipe, data: Data, inputs: list[str], overwrite: bool, stack: ExitStack
+) -> Card | None:
     stack.enter_context(claim_folder(folder))
     if not (folder / CARD_FILE).exists():
         return None
     card = Card.read(folder / CARD_FILE)
-    if card.recipe.model_dump(mode="json") == recipe.model_dump(mode="json") and card.data.sha256 == data.sha256:
+    same_recipe = card.recipe.model_dump(mode="json") == recipe.model_dump(mode="json")
+    if same_recipe and (card.data.sha256, card.inputs) == (data.sha256, inputs):
         return card
     if not overwrite:
         raise InputError(
-            f"{folder} holds a model trained with other settings or data; choose another folder, or use --overwrite"
+            f"{folder} holds a model trained with other settings, code or data; "
+            "choose another folder, or use --overwrite"
         )
     shutil.rmtree(folder / "pool", ignore_errors=True)
     (folder / CARD_FILE).unlink()
@@ -149,7 +160,13 @@ def build_defense(
 
 
 def _train(
-    recipe: Recipe, data: Data, test: Data | None, folder: Path, parents: Mapping[str, Path], cluster: Cluster
+    recipe: Recipe,
+    data: Data,
+    test: Data | None,
+    inputs: list[str],
+    folder: Path,
+    parents: Mapping[str, Path],
+    cluster: Cluster,
 ) -> Card:
     keep_freed_memory()
     device, splits = best_device(), split(data, recipe)
@@ -167,7 +184,9 @@ def _train(
     )
     defense = build_defense(recipe, splits.labelled, classes, models, pool, device, cluster)
     batches = Batches(recipe, splits.labelled, classes, pool, device, cluster)
-    checkpoint = Checkpoint(folder / "state.pt", f"{recipe.model_dump_json()} {data.sha256} {pool and len(pool)}")
+    checkpoint = Checkpoint(
+        folder / "state.pt", f"{recipe.model_dump_json()} {data.sha256} {pool and len(pool)}" + "".join(inputs)
+    )
     if device.type == "cuda":
         torch.backends.cudnn.benchmark = True
     history = Trainer(defense, batches, splits.validation).fit(checkpoint, folder / "tensorboard")
@@ -180,6 +199,7 @@ def _train(
             recipe=recipe,
             data=data.info,
             classes=classes,
+            inputs=inputs,
             extra_data=pool.description if pool else ExtraData(),
             weights_sha256=file_sha256(folder / WEIGHTS_FILE),
             selected_epoch=history.best_epoch if best else len(history.log),
@@ -207,11 +227,8 @@ def _save(history: History, selected: Weights, recipe: Recipe, folder: Path) -> 
     if recipe.half_weights:
         # BatchNorm's variances can pass float16's range, and the vectors are small anyway.
         selected = {name: tensor.half() if tensor.ndim > 1 else tensor for name, tensor in selected.items()}
-    for name, weights in {
-        WEIGHTS_FILE: selected,
-        "best.safetensors": history.best,
-        "last.safetensors": history.last,
-    }.items():
+    files = {WEIGHTS_FILE: selected, "best.safetensors": history.best, "last.safetensors": history.last}
+    for name, weights in files.items():
         with replacing(folder / name) as draft:
             save_file(weights, draft)
     write_text(folder / LOG_FILE, pd.DataFrame(history.log).to_csv(index=False) if history.log else "epoch\n")
