@@ -1,6 +1,7 @@
 """Which examples our protocols miss or gain against AutoAttack, case by case.
 
-Arguments are a protocol, then parts of case names. The peer's outcomes are reused from earlier runs.
+Arguments are a protocol, then parts of case names. The peer's outcomes are reused from earlier runs, and so are
+the rows that `epsboard reproduce` has left in runs/demo.
 """
 
 import sys
@@ -18,6 +19,7 @@ from benchmarks.cases import (
     TUNING_MODELS,
     Case,
     checkpoint,
+    digits,
     reference_cases,
     reference_robust,
 )
@@ -47,6 +49,10 @@ def rivals() -> Iterator[tuple[Case, Callable[[], np.ndarray]]]:
             Case(f"zoo-{name}", "Linf", "8/255", 1000, partial(load, name)),
             lambda name=name: Record.read(Path("results", name, "autoattack/result.json")).robust,
         )
+    for row in sorted(Path("runs/demo/results").glob("*/autoattack/result.json")):
+        folder = row.parents[1]
+        case = Case(f"demo-{folder.name}", "Linf", "0.15", 400, partial(load, folder / "model"), digits)
+        yield case, lambda row=row: Record.read(row).robust
     # A masked model is held to what AutoAttack finds without the mask.
     unmasked = next(case for case in reference_cases() if case.name == "cifar_cnn_a_adv-Linf-2of255")
     for name, mask in MASKS.items():
@@ -64,7 +70,7 @@ def main(protocol: str = "adaptive", *patterns: str) -> None:
         model, images, labels = case.load()
         record = evaluate(model, images, labels, case.norm, case.eps, protocol, device=best_device()).record
         ours, theirs = record.robust, rival()
-        held_out = "" if case.model in TUNING_MODELS or "mask" in case.model else "yes"
+        held_out = "" if case.model in TUNING_MODELS or case.model.startswith(("mask", "demo")) else "yes"
         table.row(
             case.name,
             held_out,

@@ -12,6 +12,8 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from harness.data import load_data
+
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 TEST_IMAGES = SHARED / "data/cifar10-test-1000.npz"
 TRAIN_IMAGES = SHARED / "data/cifar10-jpeg-train.parquet"
@@ -38,6 +40,11 @@ def cifar(n: int, _: nn.Module | None = None) -> tuple[Tensor, Tensor]:
     with np.load(TEST_IMAGES) as arrays:
         images = torch.from_numpy(arrays["x"][:n]).permute(0, 3, 1, 2).contiguous()
         return images / 255, torch.from_numpy(arrays["y"][:n])
+
+
+def digits(n: int, _: nn.Module) -> tuple[Tensor, Tensor]:
+    data = load_data("digits", n=n)
+    return data.pixels, data.labels
 
 
 def imagenet_resnet() -> nn.Module:
@@ -86,7 +93,6 @@ def reference_robust(case: Case) -> np.ndarray:
 
 def trained_preact_resnet() -> nn.Module:
     """A PreActResNet-18 after a short run of Fast AT, trained on first use."""
-    from harness.data import load_data
     from zoo import load, train
 
     folder = Path("runs/benchmark-preact-resnet18")

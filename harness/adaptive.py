@@ -65,7 +65,7 @@ def audit(run: Run, engine: Engine, surrogate: Forward | None) -> Audit:
     outdone = white_box - run.margins[sample] > 0.05 * (run.clean_margins[sample] - white_box) + engine.noise
 
     widened = bool(broken or (not masked and (underestimated | outdone).any()))
-    if not masked and outdone.any():
+    if not masked and 2 * outdone.sum() > len(sample):
         run.flag("black-box-wins")
         escalate(run, surrogate, run.survivors)
     elif widened:

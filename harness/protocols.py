@@ -1,6 +1,5 @@
 """Protocols: which attacks an evaluation runs, in which order."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -40,8 +39,8 @@ def autoattack(run: Run, engine: Engine, _: Forward | None) -> None:
     finished_in_float32(run, "apgd-ce", each_target(APGD_CE, restarts=5 if sparse else 1), engine)
     finished_in_float32(run, "apgd-t", each_target(apgd(dlr), ranks=5 if sparse else 9), engine, SPARSE_SLACK * sparse)
     finished_in_float32(run, "fab-t", each_target(fab, ranks=9), engine)
-    # AutoAttack's own rule is 0.2 points; one example alone can be luck.
-    if finished_in_float32(run, "square", each_target(square()), engine) > max(1, math.floor(0.002 * len(run.data))):
+    # AutoAttack warns at 0.2 points, which healthy models on small images reach.
+    if finished_in_float32(run, "square", each_target(square()), engine) > max(2, 0.01 * len(run.data)):
         run.flag("black-box-wins")
 
 

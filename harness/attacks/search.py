@@ -5,6 +5,7 @@ that remains is small beside what its own example has gained so far. No rule loo
 """
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
@@ -22,6 +23,8 @@ from harness.rows import TINY, dot, total
 CLEAN_RIVALS = 9
 LATE_RIVALS = 6  # with many classes: the further rivals that lead once the opening has moved the image
 MOMENTUM = 0.5
+REFERENCE_PIXELS = 3 * 32 * 32
+MAX_SPREAD = 8
 
 
 @dataclass(frozen=True)
@@ -134,12 +137,23 @@ class Pairs:
         return climb(engine, task, targets, start, round_.steps, round_.step_size)
 
 
+def spread(shape: Sequence[int]) -> float:
+    """How much further apart local optima lie than on 32x32 colour images: fewer pixels average less away."""
+    return min(max(math.sqrt(REFERENCE_PIXELS / math.prod(shape)), 1), MAX_SPREAD)
+
+
+def _rounds(task: Task, width: int, effort: int) -> Iterator[Round]:
+    sparse = isinstance(task.ball, L1Ball)
+    factor = 1 if sparse else spread(task.ball.center.shape[1:])
+    for planned in SPARSE_ROUNDS if sparse else ROUNDS:
+        slack, trend = planned.slack * width * factor, planned.trend * width
+        repeats = max(1, round(factor / effort)) if planned.method in ("restart", "apgd") else 1
+        yield from [replace(planned, steps=planned.steps * effort, slack=slack, trend=trend)] * repeats
+
+
 def search(engine: Engine, task: Task, width: int = 1, effort: int = 1) -> Tensor:
     pairs = Pairs(engine, task)
-    for planned in SPARSE_ROUNDS if isinstance(task.ball, L1Ball) else ROUNDS:
-        round_ = replace(
-            planned, steps=planned.steps * effort, slack=planned.slack * width, trend=planned.trend * width
-        )
+    for round_ in _rounds(task, width, effort):
         pairs.play(round_, pairs.hopeful(round_))
     return task.ball.pull_inside(pairs.best.points)
 
