@@ -89,7 +89,7 @@ def test_json_is_alone_on_standard_output(cli, options):
         ("evaluate demo --weights w.bin --data digits --n 9999", "from 1 to 400"),
         ("evaluate demo --weights w.bin --data digits --n x", "--n"),
         ("evaluate demo --weights w.bin --data digits --mean 120 --std 60", "by 255"),
-        ("evaluate demo --weights w.bin --data digits --mean 1 --std 1", "normalization"),
+        ("evaluate demo --weights w.bin --data digits --mean 1 --std 1 --claimed-accuracy 0.97", "normalization"),
         ("evaluate demo --weights w.bin --data digits --claimed-accuracy 60%", "normalization"),
         ("evaluate demo --weights w.bin --data digits --classes 12", "number of classes"),
         ("submit demo --weights w.bin --data digits --name first", "already exists"),
