@@ -27,7 +27,7 @@ class Loaded:
 
 
 def load(name: str | Path) -> nn.Module:
-    """A zoo entry such as "trades", or a folder that `train` wrote, in eval mode."""
+    """A zoo entry such as "fast", or a folder that `train` wrote, in eval mode."""
     if not trained_folder(str(name)):
         raise _unknown(str(name))
     return load_model(ModelSpec(model=str(name))).model
