@@ -29,7 +29,7 @@ class Ball(ABC):
     def __getitem__(self, rows: Tensor | slice) -> Self:
         return type(self)(self.center[rows], self.radius[rows])
 
-    def scaled(self, factor: float) -> Self:
+    def scaled(self, factor: float | Tensor) -> Self:
         return type(self)(self.center, self.radius * factor)
 
     @staticmethod

@@ -6,7 +6,7 @@ It asks whether attacks that follow the model's own gradients can be trusted, so
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -25,7 +25,7 @@ from harness.errors import InputError
 from harness.evaluation import forward_of, prepared, search_engine
 from harness.objectives import ANY_CLASS, cross_entropy, margin, rival_lead
 from harness.preflight import check_clean
-from harness.record import FLAGS
+from harness.record import FLAGS, Finding
 from harness.rows import TINY
 from harness.run import Run
 from harness.subject import borrowed
@@ -36,18 +36,6 @@ SAMPLE = 100
 NOISE_POINTS = 10_000
 NOISE_EXAMPLES = 4
 PROBES = ("random", "softmax-output", "saturated-output", "zero-gradient", "nan-gradient", "misleading-gradient")
-
-
-@dataclass(frozen=True)
-class Finding:
-    test: str
-    suspicious: bool
-    measured: str
-    explanation: str  # what it means when the test fires
-
-    def __str__(self) -> str:
-        line = f"{'FLAG' if self.suspicious else 'ok':<5}{self.test:<21}{self.measured}"
-        return f"{line}\n{'':<26}{self.explanation}" if self.suspicious else line
 
 
 class _Checklist:
@@ -219,11 +207,12 @@ def diagnose(
     seed: int = 0,
     *,
     surrogate: nn.Module | None = None,
+    allow_chance: bool = False,
 ) -> list[Finding]:
     """Run every test. Without a `surrogate` to transfer from, a small one is fitted to the model's answers."""
     with ExitStack() as stack:
         run, net, cost = stack.enter_context(prepared(model, as_data(images, labels), Threat.parse(norm, eps), seed))
-        check_clean(run, None, allow_chance=False)
+        check_clean(run, None, allow_chance)
         if not len(run.survivors):
             raise InputError("the model classifies none of these images correctly, so there is nothing to attack")
         engine = search_engine(run, net, cost, passes=0 if run.judge.random else 900)

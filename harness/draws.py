@@ -6,8 +6,9 @@ sharding and resuming therefore change nothing, and the global generator is neve
 
 import hashlib
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -25,7 +26,7 @@ def _mix(bits: Tensor) -> Tensor:
     return bits.bitwise_xor_((bits >> 16).bitwise_and_(0xFFFF))
 
 
-@lru_cache(maxsize=16)
+@cache  # never evicted: a CUDA graph may hold the address
 def _positions(count: int, device: torch.device) -> Tensor:
     return _mix(torch.arange(1, count + 1, dtype=torch.int32, device=device))
 
@@ -40,6 +41,11 @@ class Draws:
     def fork(self, *purpose: object) -> "Draws":
         """Independent draws for the same rows."""
         return Draws(_mix(self.keys + stable_hash(*purpose)))
+
+    def forks(self, purposes: Iterable[object]) -> "Draws":
+        """The rows of `fork(purpose)` for each purpose in turn."""
+        salts = self.keys.new_tensor([stable_hash(purpose) for purpose in purposes])
+        return Draws(_mix(self.keys + salts[:, None]).flatten())
 
     def fork_rows(self, salts: Tensor) -> "Draws":
         """Independent draws for rows that share an example, such as its target classes."""

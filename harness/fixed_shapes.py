@@ -24,9 +24,9 @@ class FixedShapes:
         try:
             if size not in self.prepared:
                 with torch.enable_grad():
-                    sample = padded.detach().clone().requires_grad_()
+                    sample, trial = (padded.detach().clone().requires_grad_() for _ in range(2))
                     self.prepared[size] = self.prepare(self.forward, sample)
-                    torch.autograd.grad(self.prepared[size](sample).sum(), sample)
+                    torch.autograd.grad(self.prepared[size](trial).sum(), trial)
             return self.prepared[size](padded)[:count].clone()
         except Exception:
             self.sizes.remove(size)

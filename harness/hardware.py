@@ -53,6 +53,16 @@ def true_float32(device: torch.device) -> Iterator[None]:
             switch.fp32_precision = precision
 
 
+@contextmanager
+def autotuning(enabled: bool) -> Iterator[None]:
+    """cuDNN times its kernels for each new shape, which pays in training but not for an attack's shrinking batches."""
+    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, enabled
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before
+
+
 def environment(device: torch.device) -> dict[str, str]:
     installed = next(iter(metadata.distributions(name="epsboard")), None)
     cpu = f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads"

@@ -1,6 +1,8 @@
 """What an evaluation found, in the form in which it is stored."""
 
 import math
+import re
+from dataclasses import dataclass
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Annotated, Self
 
@@ -31,6 +33,7 @@ FLAGS = {
     "black-box-wins": "An attack without gradients did better than the attacks with them.",
     NEAR_CHANCE: "Clean accuracy is near chance.",
 }
+CIFAR10_CLASSES = "airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"
 
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
@@ -63,6 +66,14 @@ class DataInfo(Frozen):
     def name(self) -> str:
         return PurePath(self.source).name
 
+    @property
+    def is_cifar10(self) -> bool:
+        """By its name and shape, so a copy counts too."""
+        return self.shape == (3, 32, 32) and bool(re.search(r"cifar-?10(?!0)", self.source.lower()))
+
+    def class_name(self, label: int) -> str:
+        return CIFAR10_CLASSES[label] if self.is_cifar10 and label < len(CIFAR10_CLASSES) else f"class {label}"
+
 
 class Audit(Frozen):
     """The check that the adaptive search ran on examples that it had given up on."""
@@ -72,6 +83,18 @@ class Audit(Frozen):
     attacks: list[str]
     broken: int
     widened: bool
+
+
+@dataclass(frozen=True)
+class Finding:
+    test: str
+    suspicious: bool
+    measured: str
+    explanation: str  # what it means when the test fires
+
+    def __str__(self) -> str:
+        line = f"{'FLAG' if self.suspicious else 'ok':<5}{self.test:<21}{self.measured}"
+        return f"{line}\n{'':<26}{self.explanation}" if self.suspicious else line
 
 
 class Record(Document):

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from harness.errors import InputError, blamed_on
-from harness.hardware import true_float32
+from harness.hardware import autotuning, true_float32
 
 
 def as_logits(output: Any) -> Tensor:
@@ -107,7 +107,7 @@ def buffers_kept(model: nn.Module) -> Iterator[None]:
 @contextmanager
 def borrowed(model: nn.Module, device: torch.device) -> Iterator[nn.Module]:
     """The model in eval mode and float32: itself where it can be, else a copy."""
-    with torch.inference_mode(False), own_generators(device), true_float32(device):
+    with torch.inference_mode(False), own_generators(device), true_float32(device), autotuning(False):
         tensors = list(chain(model.parameters(), model.buffers()))
         narrow = any(p.is_floating_point() and p.dtype != torch.float32 for p in model.parameters())
         if narrow or any(t.is_inference() for t in tensors) or (tensors and device_of(model) != device):

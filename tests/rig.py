@@ -76,6 +76,7 @@ def rig(name, progress=0.99, number=1, **settings):
         ball=LinfBall(batch.images.double(), recipe.eps),
         targets=batch.targets.double(),
         progress=progress,
+        clock=torch.tensor(progress, dtype=torch.float64),
         number=number,
     )
     return Rig(defense, batch, Recorded(recipe, list(defense.parameters()), 100, Cluster()))

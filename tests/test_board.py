@@ -72,7 +72,7 @@ def test_json_is_alone_on_standard_output(cli, options):
     ).json.keys()
     curve = cli("evaluate", "demo", *options, "--eps", "0.1,0.2", "--json").json
     assert curve["results"][0]["robust_accuracy"] > curve["results"][1]["robust_accuracy"] == curve["robust_accuracy"]
-    assert len(cli("list", "--json").json["recipes"]) == 29
+    assert len(cli("list", "--json").json["recipes"]) == 30
 
 
 @pytest.mark.parametrize(

@@ -44,9 +44,15 @@ def mart(r):
     return sum(terms) / SIZE
 
 
-def n_fgsm(r):
-    noisy = (r.x + 2 * EPS * r.batch.draws.symmetric(*SHAPE).double()).clamp(0, 1)
-    return on(r, (noisy + EPS * input_gradient(lambda u: r.ce_sum(r.net(u)), noisy).sign()).clamp(0, 1))
+def noisy_step(r, noise):
+    noisy = (r.x + noise * r.batch.draws.symmetric(*SHAPE).double()).clamp(0, 1)
+    return (noisy + EPS * input_gradient(lambda u: r.ce_sum(r.net(u)), noisy).sign()).clamp(0, 1)
+
+
+def speedrun(r):
+    logits = r.net(noisy_step(r, EPS))
+    weights = prob(logits)[range(SIZE), r.y].detach() ** 0.5
+    return (weights * ce(logits, r.y)).sum() / weights.sum()
 
 
 def llr(r):
@@ -145,7 +151,8 @@ FORMULAS = {
     "fgsm": (lambda r: on(r, r.pgd(r.ce_sum, r.x, 1, EPS)), {}),
     "pgd-at": (lambda r: on(r, r.pgd(r.ce_sum, r.start)), {}),
     "fast": (lambda r: on(r, r.pgd(r.ce_sum, r.start, 1, 1.25 * EPS)), {}),
-    "n-fgsm": (n_fgsm, {}),
+    "n-fgsm": (lambda r: on(r, noisy_step(r, 2 * EPS)), {}),
+    "speedrun": (speedrun, {"focus": 0.5, "noise": 1}),
     "trades": (trades, {}),
     "mart": (mart, {}),
     "llr": (llr, {}),

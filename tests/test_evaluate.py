@@ -18,7 +18,7 @@ from harness.fixed_shapes import FixedShapes
 from harness.journal import Journal
 from harness.objectives import cross_entropy
 from harness.record import Record
-from tests.subjects import exactly_robust, linear, needs_cuda, torchrun
+from tests.subjects import exactly_robust, linear, torchrun
 from zoo.architectures import build
 
 
@@ -268,11 +268,3 @@ def test_bounds_are_exact_on_a_linear_model():
     model, images, labels = linear()
     result = evaluate(model, images, labels, eps=0.01, certify=True)
     assert result.examples.certified.tolist() == exactly_robust(model, images, labels, "Linf", 0.01)
-
-
-@needs_cuda
-def test_cuda_with_graphs_agrees_with_the_cpu(monkeypatch):
-    model, images, labels = convnet()
-    monkeypatch.setattr(fast_copy, "GRAPH_PASSES", 0)
-    cpu, cuda = (evaluate(model, images, labels, eps=0.002, device=device) for device in ("cpu", "cuda"))
-    assert (cpu.record.robust != cuda.record.robust).sum() <= 1

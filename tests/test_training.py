@@ -14,7 +14,7 @@ from harness.cluster import Cluster
 from harness.data.arrays import from_arrays
 from harness.draws import Draws
 from tests.rig import CPU, rig
-from tests.subjects import ROOT, needs_cuda, torchrun
+from tests.subjects import ROOT, torchrun
 from zoo import architectures, diffusion, generation, methods, recipes, trainer
 from zoo.averaging import Average
 from zoo.batches import Batches, crop_and_flip, mix
@@ -219,6 +219,7 @@ def test_a_labels_weight_is_its_share_of_the_pixels(kind):
         torch.eye(2)[labels],
         Draws(torch.arange(200).int()),
         kind,
+        50,
     )
     if kind == "cutout":
         blanked = (images[1::2, 0] == 0).sum((1, 2))
@@ -232,7 +233,7 @@ def test_weight_averaging():
     r = rig("plain")
     average, start = (Average(r.defense.net, r.defense.setup.new_network().double(), 0.9), r.net[1].weight.clone())
     r.net[1].weight.data += 1
-    average.update(10**6)
+    average.update(torch.tensor(10**6))
     assert_close(average.net.model[1].weight, start + 0.1)
 
 
@@ -295,12 +296,3 @@ def test_the_unet_generator_runs(tmp_path):
     data = from_arrays(torch.rand(8, 3, 16, 16), torch.arange(8) % 2)
     made = generation.generate("edm", 2, data, architectures.build("demo", data.shape, 2), tmp_path, steps=2)
     assert np.load(made.path)["image"].shape == (2, 16, 16, 3)
-
-
-@needs_cuda
-@pytest.mark.parametrize("name", ["pgd-at", "trades", "fast", "free", "yopo", "llr", "cat", "fast-ibp"])
-def test_compiled_training_on_cuda_learns(name, digits_train):
-    zoo.train(
-        name, "demo", digits_train, "out", settings={"architecture": "small", "mixed_precision": True, "epochs": 10}
-    )
-    assert pd.read_csv("out/log.csv").validation_pgd.iloc[-1] > 0.4

@@ -1,7 +1,7 @@
 """An exponential moving average of weights."""
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from zoo.network import Network
 
@@ -15,10 +15,12 @@ class Average(nn.Module):
         self.statistics = list(blank.buffers()), list(live.buffers())
 
     @torch.no_grad()
-    def update(self, step: int) -> None:
+    def update(self, step: Tensor) -> None:
         # The cap keeps a short run from staying near its initial weights.
-        decay = min(self.decay, (1 + step) / (10 + step))
-        torch._foreach_lerp_(*self.weights, 1 - decay)  # type: ignore[arg-type]
+        decay = ((1 + step) / (10 + step)).clamp_max(self.decay)
+        moves = torch._foreach_sub(self.weights[1], self.weights[0])  # type: ignore[arg-type]
+        torch._foreach_mul_(moves, 1 - decay)
+        torch._foreach_add_(self.weights[0], moves)  # type: ignore[arg-type]
 
     def finish_epoch(self) -> None:
         """The average runs on the live model's BatchNorm statistics, as in Rebuffi et al."""

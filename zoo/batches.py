@@ -19,6 +19,9 @@ from harness.rows import choose, per_row
 from zoo.pools import Pool
 from zoo.recipe import Recipe
 
+# A GPU augments many batches in the time that it takes to launch the kernels for one.
+PIXELS_AT_ONCE = {"cpu": 2**19, "cuda": 2**25, "mps": 2**22}
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -30,6 +33,7 @@ class Batch:
     draws: Draws
     number: int
     progress: float  # from 0 to 1
+    clock: Tensor  # the same on the device, where a replayed step can see it change
 
     @property
     def images(self) -> Tensor:
@@ -60,13 +64,14 @@ def boxes(images: Tensor, draws: Draws, sides: Tensor) -> Tensor:
     return rows[:, None, :, None] * columns[:, None, None, :]
 
 
-def mix(images: Tensor, targets: Tensor, draws: Draws, kind: str) -> tuple[Tensor, Tensor]:
-    """Each image is mixed with its neighbour in the batch, and its label in the same proportion."""
+def mix(images: Tensor, targets: Tensor, draws: Draws, kind: str, size: int) -> tuple[Tensor, Tensor]:
+    """Each image is mixed with its neighbour in its batch of `size`, and its label in the same proportion."""
     share = draws.fork("share").uniform()  # Beta(1, 1)
     if kind == "cutout":
         return images * (1 - boxes(images, draws, torch.full_like(share, 0.5))), targets
     mask = per_row(share) if kind == "mixup" else boxes(images, draws, share.sqrt())
-    return images.lerp(images.roll(1, 0), mask), targets.lerp(targets.roll(1, 0), mask.mean((2, 3)))
+    neighbours = torch.arange(len(images), device=images.device).view(-1, size).roll(1, 1).flatten()
+    return images.lerp(images[neighbours], mask), targets.lerp(targets[neighbours], mask.mean((2, 3)))
 
 
 class Batches:
@@ -89,28 +94,37 @@ class Batches:
         own, count = self.recipe.batch_size - self.from_pool, len(self.labels)
         rounds = [torch.randperm(count, generator=generator) for _ in range(-(-own * self.per_epoch // count))]
         order = torch.cat(rounds).to(self.device)
-        for step in range(self.per_epoch):
-            index = order[step * own : (step + 1) * own]
-            pixels, labels = self.pixels[index], self.labels[index]
-            if self.pool:
-                drawn, extra, extra_labels = self.pool.draw(self.from_pool, generator, self.device)
-                if extra.dtype != pixels.dtype:
-                    pixels, extra = as_unit_range(pixels), as_unit_range(extra)
-                index, pixels, labels = (
-                    torch.cat([index, count + drawn]),
-                    torch.cat([pixels, extra]),
-                    torch.cat([labels, extra_labels]),
-                )
-            yield self._augmented(epoch * self.per_epoch + step, index, pixels, labels)
+        at_once = max(1, PIXELS_AT_ONCE[self.device.type] // (self.recipe.batch_size * self.pixels[0].numel()))
+        first = epoch * self.per_epoch
+        for index in order[: own * self.per_epoch].view(-1, own).split(at_once):
+            yield from self._augmented(range(first, first + len(index)), *self._examples(index, generator))
+            first += len(index)
 
-    def _augmented(self, number: int, index: Tensor, pixels: Tensor, labels: Tensor) -> Batch:
-        recipe, draws, mine = self.recipe, self.draws.fork(number), self.slots
+    def _examples(self, index: Tensor, generator: torch.Generator) -> list[Tensor]:
+        """Positions, pixels and labels for rows of the training set's positions, each row filled up from the pool."""
+        parts = [index, self.pixels[index], self.labels[index]]
+        if self.pool:
+            drawn, pixels, labels = self.pool.draw(len(index) * self.from_pool, generator, self.device)
+            if pixels.dtype != self.pixels.dtype:
+                parts[1], pixels = as_unit_range(parts[1]), as_unit_range(pixels)
+            extras = (
+                extra.unflatten(0, (len(index), self.from_pool)) for extra in (len(self.labels) + drawn, pixels, labels)
+            )
+            parts = [torch.cat(pair, 1) for pair in zip(parts, extras, strict=True)]
+        return [part.flatten(0, 1) for part in parts]
+
+    def _augmented(self, numbers: range, index: Tensor, pixels: Tensor, labels: Tensor) -> Iterator[Batch]:
+        recipe, size, steps = self.recipe, self.recipe.batch_size, self.per_epoch * self.recipe.epochs
+        draws = self.draws.forks(numbers)
         images = crop_and_flip(pixels, draws.fork("crop"), recipe.crop, recipe.flip)
         targets = F.one_hot(labels, self.classes).float()
         if recipe.mix:
-            images, targets = mix(images, targets, draws.fork("mix"), recipe.mix)
+            images, targets = mix(images, targets, draws.fork("mix"), recipe.mix, size)
             labels = targets.argmax(1)
         targets = targets * (1 - recipe.label_smoothing) + recipe.label_smoothing / self.classes
-        ball = BALLS[recipe.threat.norm](images[mine], recipe.eps)
-        progress = number / (self.per_epoch * recipe.epochs)
-        return Batch(ball, labels[mine], targets[mine], index[mine], mine, draws[mine], number, progress)
+        ball = BALLS[recipe.threat.norm](images, recipe.eps)
+        clocks = torch.arange(numbers.start, numbers.stop, device=self.device) / steps
+        for place, number in enumerate(numbers):
+            mine = slice(place * size + self.slots.start, place * size + self.slots.stop)
+            rows = ball[mine], labels[mine], targets[mine], index[mine]
+            yield Batch(*rows, self.slots, draws[mine], number, number / steps, clocks[place])

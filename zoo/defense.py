@@ -1,6 +1,6 @@
 """The base class of defenses: min over weights of `loss`, at the points that `perturb` finds."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, get_origin, get_type_hints
 
@@ -40,6 +40,9 @@ class Defense(nn.Module):
     """
 
     norms: ClassVar[tuple[str, ...]] = ("Linf", "L2", "L1")
+    # Whether a step may be recorded as a CUDA graph: given its `branch`, it must launch the same kernels every time,
+    # and read nothing back. Each class says so for itself, since a subclass may add state in Python.
+    replayable: ClassVar[bool] = True
 
     def __init__(self, setup: Setup) -> None:
         super().__init__()
@@ -77,6 +80,14 @@ class Defense(nn.Module):
         updates.backward(self.loss(batch, self.perturb(batch)))
         updates.update()
 
+    def branch(self, batch: Batch) -> Hashable:
+        """All that `step` decides from `batch.number` and `batch.progress`."""
+        return None
+
+    @property
+    def replayed(self) -> bool:
+        return bool(vars(type(self)).get("replayable")) and self.net.graphs and self.setup.cluster.size == 1
+
     def updates_per_batch(self) -> int:
         return 1
 
@@ -88,7 +99,7 @@ class Defense(nn.Module):
         return [self.net]
 
     def frozen(self, net: Network | None = None) -> Engine:
-        return (net or self.net).frozen(self.recipe.batch_size // self.setup.cluster.size)
+        return (net or self.net).frozen(self.recipe.batch_size // self.setup.cluster.size, graphs=not self.replayed)
 
     def attack(self, objective: Objective, ball: Ball, start: Tensor, engine: Engine | None = None) -> Tensor:
         """Maximize `objective` with the recipe's multi-step attack."""
@@ -96,7 +107,7 @@ class Defense(nn.Module):
         if not recipe.attack_adam:
             return ascend(engine, ball, objective, start, recipe.attack_steps, recipe.attack_step_size)
         points = start.clone()
-        adam = torch.optim.Adam([points], maximize=True)
+        adam = torch.optim.Adam([points], maximize=True, capturable=points.is_cuda)
         for step in range(recipe.attack_steps):
             adam.param_groups[0]["lr"] = recipe.attack_adam * (1 if 2 * step < recipe.attack_steps else 0.1)
             points.grad = engine.gradient(points, objective)[2]
@@ -115,6 +126,6 @@ def near(batch: Batch) -> Tensor:
     return batch.ball.project(batch.images + 0.001 * batch.draws.normal(*batch.images.shape[1:]))
 
 
-def ramp(progress: float, start: float, length: float) -> float:
+def ramp(clock: Tensor, start: float, length: float) -> Tensor:
     """0 until `start`, then rising to 1 over `length`."""
-    return min(max((progress - start) / length, 0), 1) if length else float(progress >= start)
+    return ((clock - start) / length).clamp(0, 1) if length else (clock >= start).to(clock.dtype)

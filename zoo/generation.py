@@ -1,7 +1,6 @@
 """Making a pool of synthetic images. Both the generator's training and the sampling resume."""
 
 import math
-import re
 import shutil
 import time
 from collections.abc import Iterator
@@ -27,6 +26,7 @@ from zoo.diffusion import LARGEST_DENSE_INPUT, PRETRAINED_DDPM, Edm, PretrainedD
 
 SAMPLING_STEPS = 20
 SAVE_EVERY = 250
+WIDE_FROM_STEPS = 10_000  # a shorter run does better with a small network
 OVERSAMPLING = {"ddpm": 1, "edm": 5}
 POOL_FILE = "pool.npz"
 
@@ -61,9 +61,10 @@ def _precision(data: Data, device: torch.device) -> torch.autocast:
 def _train_edm(data: Data, classes: int, steps: int, seed: int, checkpoint: Checkpoint) -> tuple[nn.Module, float]:
     device = best_device()
     seed_globally(seed, device)
-    model = Edm(data.shape, classes, wide=device.type == "cuda").to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    wide = steps >= WIDE_FROM_STEPS
+    model = Edm(data.shape, classes, wide).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     optimizer, done, seconds = torch.optim.Adam(model.parameters(), foreach=True), 0, 0.0
-    peak, batch_size = (5e-4, 256) if device.type == "cuda" else (3e-3, 64)
+    peak, batch_size = (5e-4, 256) if wide else (3e-3, 64)
     if saved := checkpoint.read():
         model.load_state_dict(saved["model"])
         optimizer.load_state_dict(saved["optimizer"])
@@ -93,7 +94,7 @@ def _generator(
 ) -> tuple[nn.Module, float, str]:
     """The model, the seconds that it took to train, and how a row describes it."""
     # The public DDPM has seen CIFAR-10's training set alone. For other data it would be outside data.
-    if kind == "ddpm" and data.shape == (3, 32, 32) and re.search(r"cifar-?10(?!0)", data.source.lower()):
+    if kind == "ddpm" and data.info.is_cifar10:
         return PretrainedDdpm(), 0.0, f"sampled from {PRETRAINED_DDPM}"
     model, seconds = cluster.from_leader(lambda: _train_edm(data, classes, steps, seed, checkpoint))
     conditioning = "a class-conditional" if kind == "edm" else "an unconditional"

@@ -58,13 +58,24 @@ _REBUFFI = dict(
 )
 _AVERAGED = dict(defense="trades", averaging=0.995)
 _GENERATED = dict(_AVERAGED, pool_share=0.7, label_smoothing=0.1, labeller="plain")
+# A KL attack spends its first step on finding a direction, so a few steps must be long ones.
+_KL_ATTACK = dict(attack_step_size=0.75, weight_decay=1e-3)
 _SINGLE_STEP = dict(attack_statistics="batch")
 _CERTIFIED = dict(optimizer="adam", weight_decay=0, select="last", certify=True, mixed_precision=False)
 _FINE_TUNED = dict(defense="pgd-at", start_from="pgd-at", select="last")
 
 
 def _mixed(title: str, mix: str, **always: Any) -> Method:
-    return _method(title, DATA, "Rebuffi et al., 2021", dict(_AVERAGED, mix=mix, **always), paper=_REBUFFI)
+    return _method(
+        title, DATA, "Rebuffi et al., 2021", dict(_AVERAGED, mix=mix, **always), cpu=_KL_ATTACK, paper=_REBUFFI
+    )
+
+
+def _speedrun(title: str, cpu: Settings, gpu: Settings) -> Method:
+    always = dict(defense="speedrun", optimizer="muon", lr=0.1, schedule=peak_at(0.1), select="last")
+    gpu = dict(architecture="brisk-wide", activation="silu", batch_size=512, crop=2, focus=0.4) | gpu
+    cpu = dict(architecture="brisk", activation="silu") | cpu
+    return _method(title, EFFICIENT, "", always, demo=dict(lr=0.05), cpu=cpu, gpu=gpu, paper=gpu)
 
 
 def _fine_tuned(norm: str, eps: float | str, digits_eps: float) -> Method:
@@ -91,9 +102,9 @@ METHODS: dict[str, Method] = {
         "PGD-AT with early stopping",
         BASELINES,
         "Rice et al., 2020",
-        dict(defense="pgd-at", schedule=drops_at(200, 100, 150)),
+        dict(defense="pgd-at", schedule=drops_at(200, 100, 150), select="best"),
         demo=dict(lr=0.03),
-        cpu=dict(lr=0.05),
+        cpu=dict(lr=0.1),
         gpu=dict(lr=0.1),
         paper=dict(attack_statistics="batch"),
     ),
@@ -102,6 +113,7 @@ METHODS: dict[str, Method] = {
         REGULARIZATION,
         "Zhang et al., 2019b",
         dict(defense="trades"),
+        cpu=_KL_ATTACK,
         paper=dict(_EPS_031, architecture="wrn-34-10", epochs=76, schedule=drops_at(76, 75), weight_decay=2e-4),
     ),
     "mart": _method(
@@ -110,7 +122,7 @@ METHODS: dict[str, Method] = {
         "Wang et al., 2020",
         dict(defense="mart"),
         demo=dict(lr=0.03),
-        cpu=dict(lr=0.1),
+        cpu=dict(lr=0.15),
         gpu=dict(lr=0.1),
         paper=dict(
             _EPS_031,
@@ -128,7 +140,7 @@ METHODS: dict[str, Method] = {
         dict(defense="llr"),
         0.6,
         demo=dict(lr=0.02, epochs=30),
-        cpu=dict(lr=0.05),
+        cpu=dict(lr=0.05, epochs=12),
         gpu=dict(lr=0.1),
         paper=dict(
             architecture="wrn-28-8",
@@ -146,7 +158,7 @@ METHODS: dict[str, Method] = {
         REGULARIZATION,
         "Sriramanan et al., 2021",
         dict(defense="nuat", batch_size=64),
-        cpu=dict(lr=0.1),
+        cpu=dict(lr=0.2, batch_size=256, weight=7.0),
         gpu=dict(lr=0.1),
         paper=dict(
             architecture="resnet18",
@@ -167,7 +179,7 @@ METHODS: dict[str, Method] = {
         "Cui et al., 2023",
         dict(defense="ikl", averaging=0.995),
         demo=dict(lr=0.02),
-        cpu=dict(lr=0.1),
+        cpu=dict(lr=0.15, epochs=18),
         paper=dict(
             architecture="wrn-34-10",
             lr=0.2,
@@ -190,6 +202,7 @@ METHODS: dict[str, Method] = {
         ENSEMBLES,
         "Liu et al., 2023",
         dict(defense="cat"),
+        cpu=dict(epochs=12),
         demo=dict(lr=0.15),
         paper=dict(architecture="resnet18"),
     ),
@@ -205,6 +218,7 @@ METHODS: dict[str, Method] = {
         DATA,
         "Carmon et al., 2019",
         dict(defense="trades", held_back=0.5, pool_share=0.5, labeller="rst-labeller"),
+        cpu=_KL_ATTACK,
         paper=dict(
             _EPS_031,
             architecture="wrn-28-10",
@@ -222,7 +236,7 @@ METHODS: dict[str, Method] = {
         DATA,
         "Gowal et al., 2021",
         dict(_GENERATED, generator="ddpm"),
-        cpu=dict(pool_share=0.05),
+        cpu=dict(_KL_ATTACK, pool_share=0.05),
         paper=_REBUFFI,
     ),
     "edm-data": _method(
@@ -230,7 +244,7 @@ METHODS: dict[str, Method] = {
         DATA,
         "Wang et al., 2023",
         dict(_GENERATED, generator="edm", beta=5.0, start="uniform"),
-        cpu=dict(pool_share=0.05),
+        cpu=dict(_KL_ATTACK, pool_share=0.05),
         paper=dict(_REBUFFI, batch_size=512, lr=0.2, attack_adam=0, decay_norms=False),
     ),
     "free": _method(
@@ -241,7 +255,7 @@ METHODS: dict[str, Method] = {
         0.4,
         short=dict(replays=4),
         demo=dict(lr=0.03),
-        cpu=dict(lr=0.06),
+        cpu=dict(lr=0.1),
         gpu=dict(replays=8, lr=0.04),
         paper=dict(_MADRY, epochs=26),
     ),
@@ -249,8 +263,7 @@ METHODS: dict[str, Method] = {
         "Fast AT",
         EFFICIENT,
         "Wong et al., 2020",
-        dict(_SINGLE_STEP, defense="fast", stop_on_collapse=True),
-        cpu=dict(epochs=30),
+        dict(_SINGLE_STEP, defense="fast", stop_on_collapse=True, select="best"),
         gpu=_WONG,
         paper=_WONG,
     ),
@@ -262,18 +275,15 @@ METHODS: dict[str, Method] = {
         0.5,
         short=dict(passes=3, inner_steps=3),
         demo=dict(lr=0.02, epochs=30),
-        cpu=dict(lr=0.06),
+        cpu=dict(lr=0.1),
         gpu=dict(lr=0.06),
         paper=dict(batch_size=256, epochs=36, lr=0.04, schedule=drops_at(36, 30, 34)),
     ),
     "n-fgsm": _method(
-        "N-FGSM",
-        EFFICIENT,
-        "de Jorge et al., 2022",
-        dict(_SINGLE_STEP, defense="n-fgsm"),
-        cpu=dict(epochs=30),
-        paper=dict(_WONG, epochs=30),
+        "N-FGSM", EFFICIENT, "de Jorge et al., 2022", dict(_SINGLE_STEP, defense="n-fgsm"), paper=dict(_WONG, epochs=30)
     ),
+    "speedrun": _speedrun("Speedrun", cpu=dict(epochs=36, averaging=0.995), gpu=dict(epochs=100, averaging=0.999)),
+    "speedrun-short": _speedrun("Speedrun, short", cpu=dict(epochs=8), gpu=dict(epochs=16)),
     "phase-shifted": _method(
         "Phase-shifted AT",
         OTHER,
@@ -311,6 +321,7 @@ METHODS: dict[str, Method] = {
         0.5,
         short=dict(attacks=3),
         demo=dict(epochs=20),
+        cpu=dict(epochs=12),
         paper=dict(architecture="resnet18", eps=0.031, attack_steps=7, attack_step_size=0.008 / 0.031),
     ),
     "ibp": _method(
@@ -320,6 +331,7 @@ METHODS: dict[str, Method] = {
         dict(_CERTIFIED, defense="ibp"),
         short=dict(lr=5e-3),
         demo=dict(epochs=80),
+        cpu=dict(epochs=20),
         gpu=dict(architecture="cnn7", lr=1e-3),
         paper=dict(architecture="cnn7", epochs=3200, lr=1e-3, schedule=drops_at(3200, 2600, 3040)),
     ),
@@ -330,6 +342,7 @@ METHODS: dict[str, Method] = {
         dict(_CERTIFIED, defense="fast-ibp", clip=10),
         short=dict(lr=5e-3),
         demo=dict(epochs=80),
+        cpu=dict(epochs=20),
         gpu=dict(architecture="cnn7", lr=1e-3),
         paper=dict(architecture="cnn7", epochs=160, lr=5e-4, schedule=drops_at(160, 120, 140, by=0.2), warmup=1 / 160),
     ),

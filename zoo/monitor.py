@@ -17,7 +17,7 @@ from harness.threat import Threat
 from zoo.network import Network
 
 STEPS = 10
-BATCH_SIZE = 250
+BATCH_SIZES = {"cpu": 250, "cuda": 1000, "mps": 250}
 COLLAPSE_GAP = 0.25
 
 Row = dict[str, float]
@@ -27,7 +27,7 @@ def accuracies(net: Network, data: Data, threat: Threat) -> Row:
     """Clean, FGSM and PGD-10 accuracy: a guide for training, never a result."""
     engine, device = net.frozen(statistics="running"), device_of(net)
     counts = torch.zeros(3, device=device)
-    for index in torch.arange(len(data)).split(BATCH_SIZE):
+    for index in torch.arange(len(data)).split(BATCH_SIZES[device.type]):
         ball, labels = (BALLS[threat.norm](data.images(index, device), threat.eps), data.labels[index].to(device))
         start, objective = ball.sample(Draws(data.keys[index].to(device))), cross_entropy(labels)
         points = (

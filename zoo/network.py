@@ -18,6 +18,9 @@ from harness.frozen_layers import speed_up_gradients
 from harness.hardware import fast_dtype
 from zoo.recipe import Recipe
 
+# Parameters times epochs. A smaller run ends before compilation has paid for itself.
+COMPILE_WORK = 3e8
+
 
 class Twin:
     """A frozen copy in the training precision, with BatchNorm folded where it can be.
@@ -46,14 +49,19 @@ class Twin:
             for name, tensor in self.model.state_dict(keep_vars=True).items()
             if id(tensor) not in folded_ids
         }
-        self.targets, self.sources = list(mirrored.values()), [originals[name] for name in mirrored]
+        # By type, since one kernel copies a whole list of one type.
+        self.copies: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
+        for name, tensor in mirrored.items():
+            targets, sources = self.copies.setdefault(tensor.dtype, ([], []))
+            targets.append(tensor)
+            sources.append(originals[name])
         if not next(model.parameters()).is_cuda:
             speed_up_gradients(self.model)
 
     @torch.no_grad()
     def refresh(self) -> None:
-        for target, source in zip(self.targets, self.sources, strict=True):
-            target.copy_(source)
+        for targets, sources in self.copies.values():
+            torch._foreach_copy_(targets, sources)
         for folded, conv, norm in self.folds:
             assert norm.running_mean is not None
             assert norm.running_var is not None
@@ -73,7 +81,8 @@ class Network(nn.Module):
         self.model = model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         # float16 would need loss scaling inside every defense, so older cards train in float32.
         self.dtype = torch.bfloat16 if recipe.mixed_precision and fast_dtype(device) == torch.bfloat16 else None
-        self.statistics, self.compiles = recipe.attack_statistics, recipe.compile and device.type == "cuda"
+        self.statistics, self.graphs = recipe.attack_statistics, recipe.compile and device.type == "cuda"
+        self.compiles = self.graphs and sum(p.numel() for p in model.parameters()) * recipe.epochs >= COMPILE_WORK
         self.twins: dict[str, tuple[Twin, Forward]] = {}
         self.fast = torch.compile(self.eager, dynamic=False) if self.compiles else self.eager
 
@@ -100,12 +109,13 @@ class Network(nn.Module):
         self.twins[statistics][0].refresh()
         return self.twins[statistics]
 
-    def frozen(self, batch_size: int | None = None, statistics: str | None = None) -> Engine:
+    def frozen(self, batch_size: int | None = None, statistics: str | None = None, graphs: bool = True) -> Engine:
         """The present weights, for an attack. On CUDA, passes at `batch_size` are compiled and replayed as graphs."""
         statistics = statistics or self.statistics
         twin, forward = self._twin(statistics)
-        if self.compiles and batch_size and not isinstance(forward, FixedShapes):
-            forward = FixedShapes(FixedShapes(forward, compiled, [batch_size]), graphed, [batch_size])
+        if batch_size and not isinstance(forward, FixedShapes):
+            for prepare, wanted in (compiled, self.compiles), (graphed, self.graphs and graphs):
+                forward = FixedShapes(forward, prepare, [batch_size]) if wanted else forward
             self.twins[statistics] = twin, forward
         return Engine(forward)
 

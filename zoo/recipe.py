@@ -37,7 +37,7 @@ class Recipe(Frozen):
     epochs: NonNegativeInt
     epoch_size: PositiveInt | None = None  # examples; by default as many as the training set has
     batch_size: PositiveInt = 128
-    optimizer: Literal["sgd", "nesterov", "adam"] = "sgd"
+    optimizer: Literal["sgd", "nesterov", "adam", "muon"] = "sgd"
     lr: float = Field(ge=0)
     schedule: Schedule = Field(min_length=2)
     cosine: bool = False  # falling parts of the schedule follow a cosine

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,13 @@ from harness.draws import stable_hash
 from harness.progress import console, progress
 from harness.subject import seed_globally
 from zoo.averaging import Average
-from zoo.batches import Batches
+from zoo.batches import Batch, Batches
 from zoo.card import COLLAPSED, DIVERGED
 from zoo.checkpoint import Checkpoint
 from zoo.defense import Defense
 from zoo.monitor import Row, accuracies, collapsed, tensorboard
 from zoo.network import Network
+from zoo.replay import Replayed
 from zoo.updates import Updates
 
 Weights = dict[str, Tensor]
@@ -61,6 +63,7 @@ class Trainer:
         self.candidates = [average.net for average in self.averages] or defense.exports()
         self.modules = nn.ModuleList([defense, *self.averages])
         self.history = History(weights_of(self.candidates[0]), weights_of(self.candidates[0]))
+        self.step: Callable[[Batch], None] = Replayed(self._step, defense.branch) if defense.replayed else self._step
 
     def fit(self, checkpoint: Checkpoint, log_folder: Path) -> History:
         if saved := self.cluster.from_leader(checkpoint.read):
@@ -73,6 +76,11 @@ class Trainer:
                     checkpoint.write(self._state())
         return self.history
 
+    def _step(self, batch: Batch) -> None:
+        self.defense.step(batch, self.updates)
+        for average in self.averages:
+            average.update(self.updates.done)
+
     def _train_epoch(self) -> float:
         epoch, started = len(self.history.log), time.perf_counter()
         # For defenses that draw from the global generators.
@@ -82,9 +90,7 @@ class Trainer:
             f"{self.recipe.name}, epoch {epoch + 1} of {self.recipe.epochs}", self.batches.per_epoch
         ) as advance:
             for batch in self.batches.epoch(epoch):
-                self.defense.step(batch, self.updates)
-                for average in self.averages:
-                    average.update(batch.number)
+                self.step(batch)
                 advance(1)
         self.defense.finish_epoch()
         # Each process has seen its own share of every batch.
@@ -100,7 +106,10 @@ class Trainer:
     def _review(self, loss: float) -> Row | None:
         """Measure the epoch, keep its weights if they are good, and raise any alarm."""
         history, threat = self.history, self.recipe.threat
-        if not math.isfinite(loss) or not all(t.isfinite().all() for t in self.defense.state_dict().values()):
+        if (
+            not math.isfinite(loss)
+            or not torch.stack([t.isfinite().all() for t in self.defense.state_dict().values()]).all()
+        ):
             self._alarm(DIVERGED, stop=True)
             return None
 
@@ -132,14 +141,9 @@ class Trainer:
             )
 
     def _state(self) -> dict[str, Any]:
-        return {
-            "modules": self.modules.state_dict(),
-            "optimizer": self.updates.optimizer.state_dict(),
-            "updates": self.updates.done,
-            "history": vars(self.history),
-        }
+        return {"modules": self.modules.state_dict(), "history": vars(self.history)} | self.updates.state()
 
     def _restore(self, state: dict[str, Any]) -> None:
         self.modules.load_state_dict(state["modules"])
-        self.updates.optimizer.load_state_dict(state["optimizer"])
-        self.updates.done, self.history = state["updates"], History(**state["history"])
+        self.updates.restore(state)
+        self.history = History(**state["history"])

@@ -16,7 +16,7 @@ from harness.cluster import Cluster
 from harness.data import Data, load_data
 from harness.draws import stable_hash
 from harness.errors import InputError, blamed_on
-from harness.hardware import best_device, environment, keep_freed_memory
+from harness.hardware import autotuning, best_device, environment, keep_freed_memory
 from harness.storage import claim_folder, file_sha256, replacing, write_text
 from harness.subject import own_generators, seed_globally
 from zoo import architectures, recipes
@@ -99,7 +99,7 @@ def train(
                     cluster=cluster,
                 )
             parents[parent] = place
-        with own_generators(best_device()), torch.enable_grad():
+        with own_generators(best_device()), torch.enable_grad(), autotuning(True):
             return _train(recipe, data, test, inputs, folder, parents, cluster)
 
 
@@ -187,8 +187,6 @@ def _train(
     checkpoint = Checkpoint(
         folder / "state.pt", f"{recipe.model_dump_json()} {data.sha256} {pool and len(pool)}" + "".join(inputs)
     )
-    if device.type == "cuda":
-        torch.backends.cudnn.benchmark = True
     history = Trainer(defense, batches, splits.validation).fit(checkpoint, folder / "tensorboard")
 
     def finish() -> Card:

@@ -20,6 +20,7 @@ from zoo.defenses.nuat import Nuat
 from zoo.defenses.pgd_at import PgdAt
 from zoo.defenses.phase_shifted import PhaseShifted
 from zoo.defenses.soup import Soup
+from zoo.defenses.speedrun import Speedrun
 from zoo.defenses.trades import Trades
 from zoo.defenses.yopo import Yopo
 from zoo.user_code import import_object
@@ -41,6 +42,7 @@ DEFENSES: dict[str, type[Defense]] = {
     "fast": Fast,
     "yopo": Yopo,
     "n-fgsm": NFgsm,
+    "speedrun": Speedrun,
     "phase-shifted": PhaseShifted,
     "adaptive-eps": AdaptiveEps,
     "ddi": Ddi,

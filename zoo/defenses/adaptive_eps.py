@@ -14,6 +14,7 @@ from zoo.defense import Defense
 
 
 class AdaptiveEps(Defense):
+    replayable = True
     gamma: float = 1.9 / 8  # in multiples of eps
     smoothing: float = 0.1
     warmup: float = 0.09
@@ -22,6 +23,9 @@ class AdaptiveEps(Defense):
 
     def prepare(self) -> None:
         self.register_buffer("radii", torch.full((self.setup.examples,), self.recipe.eps))
+
+    def branch(self, batch: Batch) -> str:
+        return "warm-up" if batch.progress < self.warmup else "adapting"
 
     def perturb(self, batch: Batch) -> Tensor:
         engine, recipe = self.frozen(), self.recipe
@@ -37,7 +41,7 @@ class AdaptiveEps(Defense):
             return engine.logits(images).argmax(1) == batch.labels
 
         radii, gamma = self.radii[batch.index], self.gamma * recipe.eps
-        if batch.progress < self.warmup:
+        if self.branch(batch) == "warm-up":
             return attack(radii * correct(batch.images))
         smaller = torch.where(correct(attack(radii)), radii, (radii - gamma).relu())
         candidate = torch.where(correct(attack(radii + gamma)), radii + gamma, smaller) * correct(batch.images)

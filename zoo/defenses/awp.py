@@ -10,6 +10,7 @@ from zoo.updates import Updates
 
 
 class Awp(PgdAt):
+    replayable = True
     gamma: float = 0.01
 
     def step(self, batch: Batch, updates: Updates) -> None:

@@ -16,6 +16,7 @@ from zoo.network import Network
 
 
 class Cat(Defense):
+    replayable = True
     alpha: float = 0.05
     beta: float = 6.0
 

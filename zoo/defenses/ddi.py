@@ -5,7 +5,6 @@ The shortest vector in the hull of K attacks' weight gradients.
 
 from dataclasses import replace
 
-import numpy as np
 import torch
 from pydantic import PositiveInt
 from torch import Tensor
@@ -16,23 +15,25 @@ from zoo.defenses.pgd_at import PgdAt
 from zoo.updates import Updates
 
 
-def onto_simplex(point: np.ndarray) -> np.ndarray:
-    levels = (np.sort(point)[::-1].cumsum() - 1) / np.arange(1, len(point) + 1)
-    return np.asarray(np.maximum(point - levels.max(), 0))
+def onto_simplex(point: Tensor, counts: Tensor) -> Tensor:
+    levels = (point.sort(descending=True).values.cumsum(0) - 1) / counts
+    return (point - levels.amax()).relu()
 
 
 def shortest_in_hull(vectors: Tensor) -> Tensor:
-    """Accelerated projected gradient descent on the Gram matrix, which is small enough for the host."""
-    gram = (vectors @ vectors.T).nan_to_num(0, 0, 0).cpu().double().numpy()
-    gram /= np.linalg.norm(gram, 2) + TINY
-    shares = ahead = np.full(len(gram), 1 / len(gram))
+    """Accelerated projected gradient descent on the Gram matrix."""
+    gram = vectors @ vectors.T
+    descend = torch.eye(len(gram), device=gram.device) - gram / (gram.norm() + TINY)
+    counts = torch.arange(1, len(gram) + 1, device=gram.device)
+    shares = ahead = gram.new_full((len(gram),), 1 / len(gram))
     for step in range(100):
-        previous, shares = shares, onto_simplex(ahead - gram @ ahead)
-        ahead = shares + step / (step + 3) * (shares - previous)
-    return torch.from_numpy(shares).to(vectors) @ vectors
+        previous, shares = shares, onto_simplex(descend @ ahead, counts)
+        ahead = shares.lerp(previous, -step / (step + 3))
+    return shares @ vectors
 
 
 class Ddi(PgdAt):
+    replayable = True
     attacks: PositiveInt = 10
 
     def step(self, batch: Batch, updates: Updates) -> None:

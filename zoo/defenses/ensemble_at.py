@@ -18,9 +18,14 @@ def own_prediction(logits: Tensor) -> Tensor:
 
 
 class EnsembleAt(Defense):
+    replayable = True
+
+    def branch(self, batch: Batch) -> int:
+        return stable_hash(self.recipe.seed, batch.number) % (1 + len(self.recipe.parents))
+
     def perturb(self, batch: Batch) -> Tensor:
         sources = [self.net, *(self.setup.parents[name] for name in self.recipe.parents)]
-        source = sources[stable_hash(self.recipe.seed, batch.number) % len(sources)]
+        source = sources[self.branch(batch)]
         return ascend(self.frozen(source), batch.ball, own_prediction, batch.images, steps=1, step_size=1)
 
     def loss(self, batch: Batch, adversarial: Tensor) -> Tensor:

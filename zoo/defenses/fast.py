@@ -9,6 +9,7 @@ from zoo.defense import Defense
 
 
 class Fast(Defense):
+    replayable = True
     alpha: float = 1.25
 
     def perturb(self, batch: Batch) -> Tensor:

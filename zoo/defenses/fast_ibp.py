@@ -34,6 +34,7 @@ def imbalance(center: Tensor, radius: Tensor, tolerance: float) -> Tensor:
 
 
 class FastIbp(Ibp):
+    replayable = True
     overshoot: float = 1.0
     weight: float = 0.5
     tolerance: float = 0.5
@@ -49,8 +50,11 @@ class FastIbp(Ibp):
         # Tightness is a ratio of radii, so it needs one above 0 from the first step.
         return LinfBall(batch.images, super().ball(batch).radius.clamp_min(self.recipe.eps / 1000))
 
+    def branch(self, batch: Batch) -> str:
+        return "grown" if batch.progress >= self.warmup + self.ramp else "growing"
+
     def loss(self, batch: Batch, adversarial: Tensor) -> Tensor:
-        if self.grown(batch) == 1:
+        if self.branch(batch) == "grown":
             return self.bound(batch)[1]
         ball, penalties = self.ball(batch), []
         input_radius = self.input_scale * (ball.high - ball.low).mean() / 2

@@ -9,5 +9,7 @@ from zoo.defense import Defense
 
 
 class Fgsm(Defense):
+    replayable = True
+
     def perturb(self, batch: Batch) -> Tensor:
         return ascend(self.frozen(), batch.ball, cross_entropy(batch.targets), batch.images, steps=1, step_size=1)

@@ -13,6 +13,7 @@ from zoo.updates import Updates
 
 
 class Free(Defense):
+    replayable = True
     norms = ("Linf", "L2")
     replays: PositiveInt = 8
 

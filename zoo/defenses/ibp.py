@@ -16,14 +16,15 @@ from zoo.network import recording_statistics
 
 
 class Ibp(Defense):
+    replayable = True
     norms = ("Linf",)
     warmup: float = 0.05
     ramp: float = 0.5
     overshoot: float = 1.1  # the training radius, in multiples of eps
     final_kappa: float = 0.5
 
-    def grown(self, batch: Batch) -> float:
-        return ramp(batch.progress, self.warmup, self.ramp)
+    def grown(self, batch: Batch) -> Tensor:
+        return ramp(batch.clock, self.warmup, self.ramp)
 
     def ball(self, batch: Batch) -> LinfBall:
         return LinfBall(batch.images, batch.ball.radius * self.overshoot * self.grown(batch))

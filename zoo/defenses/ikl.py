@@ -21,6 +21,7 @@ def weighted_squares(difference: Tensor, weights: Tensor) -> Tensor:
 
 
 class Ikl(Awp):
+    replayable = True
     alpha: float = 20.0
     beta: float = 4.0
     gamma: float = 0.005
@@ -36,7 +37,7 @@ class Ikl(Awp):
         self.register_buffer("class_sums", torch.zeros(classes, classes))
 
     def perturb(self, batch: Batch) -> Tensor:
-        engine, ball = self.frozen(), batch.ball.scaled(ramp(batch.progress, 0, self.ramp))
+        engine, ball = self.frozen(), batch.ball.scaled(ramp(batch.clock, 0, self.ramp))
         return self.attack(cross_entropy(engine.logits(batch.images).softmax(1)), ball, near(batch), engine)
 
     def loss(self, batch: Batch, adversarial: Tensor) -> Tensor:

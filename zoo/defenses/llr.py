@@ -19,6 +19,7 @@ def nonlinearity(moved: Tensor, clean: Tensor, gradient: Tensor, delta: Tensor) 
 
 
 class Llr(Defense):
+    replayable = True
     clean_weight: float = 2.0
     linearity_weight: float = 4.0
     slope_weight: float = 1.2
@@ -28,7 +29,7 @@ class Llr(Defense):
         engine, losses = self.frozen(), cross_entropy(batch.targets)
         _, clean, gradient = engine.gradient(batch.images, losses)
         surface = Engine(lambda x: nonlinearity(losses(engine.forward(x)), clean, gradient, x - batch.images))
-        ball = batch.ball.scaled(ramp(batch.progress, 0, self.ramp))
+        ball = batch.ball.scaled(ramp(batch.clock, 0, self.ramp))
         return self.attack(lambda values: values, ball, ball.sample(batch.draws), surface)
 
     def loss(self, batch: Batch, adversarial: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from zoo.defense import Defense, near
 
 
 class Mart(Defense):
+    replayable = True
     weight: float = 5.0
 
     def perturb(self, batch: Batch) -> Tensor:

@@ -8,6 +8,7 @@ from zoo.defense import Defense
 
 
 class NFgsm(Defense):
+    replayable = True
     noise: float = 2.0  # in radii
 
     def perturb(self, batch: Batch) -> Tensor:

@@ -8,5 +8,7 @@ from zoo.defense import Defense
 
 
 class PgdAt(Defense):
+    replayable = True
+
     def perturb(self, batch: Batch) -> Tensor:
         return self.attack(cross_entropy(batch.targets), batch.ball, batch.ball.sample(batch.draws))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from harness.draws import stable_hash
+from harness.draws import Draws
 from harness.errors import InputError
 from zoo.architectures.phase_heads import PhaseHeads
 from zoo.batches import Batch
@@ -21,6 +21,7 @@ GRID = 16
 
 
 class PhaseShifted(Fast):
+    replayable = True
     max_frequency: float = 0.25  # cycles per standard deviation of the principal component
     weight: float = 1.0
 
@@ -41,8 +42,9 @@ class PhaseShifted(Fast):
         self.register_buffer("gaps", torch.full((GRID,), 1e-6))
 
     def perturb(self, batch: Batch) -> Tensor:
-        generator = torch.Generator().manual_seed(stable_hash(self.recipe.seed, batch.number))
-        chances = torch.rand(len(self.heads.frequencies), generator=generator).to(self.gaps)
+        # Keyed by the clock, so that every process draws the same.
+        draws = Draws(batch.clock.float()[None].view(torch.int32)).fork(self.recipe.seed)
+        chances = draws.uniform(len(self.heads.frequencies))[0]
         cumulative = self.gaps.cumsum(0)
         self.heads.frequencies.copy_(self.grid[torch.searchsorted(cumulative, chances * cumulative[-1])])
         return super().perturb(batch)

@@ -22,6 +22,7 @@ def trades_loss(clean: Tensor, perturbed: Tensor, targets: Tensor, beta: float) 
 
 
 class Trades(Defense):
+    replayable = True
     beta: float = 6.0
     start: Literal["near", "uniform"] = "near"
     # Rebuffi et al. attack KL(mixed label || p(x')), which has cross-entropy's gradient.

@@ -13,6 +13,7 @@ from zoo.updates import Updates
 
 
 class Yopo(Defense):
+    replayable = True
     passes: PositiveInt = 5
     inner_steps: PositiveInt = 3
     alpha: float = 0.25
