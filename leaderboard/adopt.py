@@ -1,4 +1,4 @@
-"""`python -m leaderboard.adopt runs/cpu` files finished rows in the checkout, and renews its tables."""
+"""`python -m leaderboard.adopt runs/cpu` files finished rows and studies in the checkout, and renews its tables."""
 
 import re
 import shutil
@@ -9,6 +9,7 @@ from harness.record import PERTURBATIONS_FILE
 from harness.storage import write_text
 from leaderboard import exports, store, table
 from leaderboard.entry import ENTRY_FILE, Scored
+from leaderboard.study import read_studies
 from leaderboard.submission import BUNDLE
 from zoo.card import PRETRAINED
 from zoo.spec import ModelSpec
@@ -19,7 +20,7 @@ RESULTS, README = Path("results"), Path("README.md")
 def adopt(scored: Scored) -> None:
     """A `cpu` row's weights move into the package. Adversarial examples stay out of git."""
     entry = scored.entry
-    name = entry.name if entry.scale == "cpu" else f"{entry.name}-{entry.scale}"
+    name = entry.name + f"-{entry.scale}" * (entry.scale != "cpu") + f"-seed{entry.seed}" * bool(entry.seed)
     with store.drafting(RESULTS, name, overwrite=True) as draft:
         shutil.copytree(
             scored.folder, draft, ignore=shutil.ignore_patterns(BUNDLE, PERTURBATIONS_FILE), dirs_exist_ok=True
@@ -35,9 +36,11 @@ def main(runs: list[str]) -> None:
     for run in runs:
         for scored in store.read_entries(Path(run, "results")):
             adopt(scored)
+        for study in read_studies(Path(run, "results")):
+            study.write(study.path_in(RESULTS))
     store.write_table(RESULTS, RESULTS / store.TABLE_FILE)
     measured = table.measured_table(store.read_entries(RESULTS))
-    rows = exports.to_markdown(measured[measured["scale"] == "cpu"])
+    rows = exports.to_markdown(measured[measured["scale"] != ""])
     text = README.read_text(encoding="utf-8")
     write_text(
         README, re.sub(r"(?s)(<!-- table -->\n).*(<!-- /table -->)", lambda found: found[1] + rows + found[2], text)

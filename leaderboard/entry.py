@@ -5,19 +5,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import yaml
 from pydantic import AfterValidator, Field, field_validator
 
 from harness.errors import InputError, blamed_on
-from harness.record import RECORD_FILE, Record
+from harness.record import RECORD_FILE, Finding, Record, Sha256
 from harness.storage import Document, Frozen
 from zoo.card import ExtraData
 from zoo.spec import ModelSpec
 
 ENTRY_FILE = "entry.json"
+PROFILE_FILE = "profile.json"
 # Every entry has these, and is ranked by the worst case over all that it has.
 BOARD_PROTOCOLS = ("pgd", "adaptive")
 NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9._+-]{0,98}[A-Za-z0-9])?")
@@ -88,15 +89,25 @@ def read_details(path: Path | None, options: Mapping[str, Any], defaults: Mappin
 
 
 class Entry(Document):
+    # Format 1 lacks `seed` and `hardware`, and is read as 2 with both unstated.
+    format: Annotated[Literal[1, 2], AfterValidator(lambda _: 2)] = 2  # type: ignore[assignment]
     name: Name
     details: Details
     model: ModelSpec  # local files are relative to the entry's folder
     scale: str = ""  # of a zoo row
     recipe: str = ""
+    seed: int | None = None  # of its training
     trained_on: str = ""
+    hardware: Text = ""  # on which `train_seconds` were measured
     alarms: list[str] = Field(default_factory=list)
     rerun: list[str]
     evaluations: list[Name]  # folders beside this file
+
+
+class Profile(Document):
+    model_sha256: Sha256
+    curve: list[tuple[Annotated[float, Field(ge=0)], Annotated[float, Field(ge=0, le=1)]]]  # eps, robust accuracy
+    findings: list[Finding]
 
 
 @dataclass(frozen=True)
@@ -106,12 +117,16 @@ class Scored:
     entry: Entry
     folder: Path
     records: Mapping[str, Record]
+    profile: Profile | None = None
 
     @classmethod
-    def read(cls, folder: Path) -> "Scored":
+    def read(cls, folder: Path, with_profile: bool = True) -> "Scored":
         entry = Entry.read(folder / ENTRY_FILE)
         records = {name: Record.read(folder / name / RECORD_FILE) for name in entry.evaluations}
+        profile = Profile.read(folder / PROFILE_FILE) if with_profile and (folder / PROFILE_FILE).exists() else None
         problems = {
+            f"its {PROFILE_FILE} is of other weights": profile
+            and any(record.model.sha256 != profile.model_sha256 for record in records.values()),
             f"its folder is not named {entry.name}": folder.resolve().name != entry.name,
             f"it lacks one of {', '.join(BOARD_PROTOCOLS)}": not set(BOARD_PROTOCOLS) <= records.keys(),
             "a record is filed under another protocol": any(
@@ -125,7 +140,7 @@ class Scored:
         for problem, found in problems.items():
             if found:
                 raise InputError(f"the entry in {folder} is damaged: {problem}")
-        return cls(entry, folder, records)
+        return cls(entry, folder, records, profile)
 
     @property
     def main(self) -> Record:
@@ -135,6 +150,13 @@ class Scored:
     def robust(self) -> np.ndarray:
         """The best-known outcome: an example is robust if no evaluation broke it."""
         return np.asarray(np.all([record.robust for record in self.records.values()], axis=0))
+
+    @property
+    def curve(self) -> list[tuple[float, float]]:
+        """Robust accuracy by eps. What fell at one radius has fallen at every larger one."""
+        own = [(0.0, self.main.clean_accuracy), (self.main.threat.eps, float(self.robust.mean()))]
+        radii, accuracies = zip(*sorted(own + (self.profile.curve if self.profile else [])), strict=True)
+        return list(zip(radii, np.minimum.accumulate(accuracies).tolist(), strict=True))
 
     @property
     def flags(self) -> list[str]:

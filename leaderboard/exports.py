@@ -1,11 +1,15 @@
 """The table as CSV, Markdown and LaTeX. Whatever a submitter wrote stays text in each."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import pandas as pd
 
+from harness.threat import Threat
+from leaderboard.study import Study
+from leaderboard.table import sections
 from zoo.methods import FAMILIES
+from zoo.recipes import SCALES
 
 HEADINGS = ("Method", "Standard accuracy", "Robust accuracy", "Extra data")
 LATEX = {
@@ -59,7 +63,7 @@ def _cells(rows: pd.DataFrame) -> Iterator[list[str]]:
         yield [method, percent(row["clean_accuracy"]), robust, row["extra_data"]]
 
 
-def to_markdown(table: pd.DataFrame) -> str:
+def _markdown_table(table: pd.DataFrame) -> str:
     rows: list[Sequence[str]] = [HEADINGS]
     for family, members in by_family(table):
         rows += [
@@ -69,12 +73,39 @@ def to_markdown(table: pd.DataFrame) -> str:
     return markdown_rows(rows)
 
 
-def to_latex(table: pd.DataFrame) -> str:
+def _latex_table(table: pd.DataFrame) -> str:
     lines = [r"\begin{tabular}{lrrl}", r"\toprule", " & ".join(HEADINGS) + r" \\"]
     for family, members in by_family(table):
         lines += [r"\midrule", rf"\multicolumn{{4}}{{l}}{{\textsc{{{_latex_text(family)}}}}} \\"]
         lines += [" & ".join(map(_latex_text, cells)) + r" \\" for cells in _cells(members)]
     return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", ""])
+
+
+def _caption(section: pd.DataFrame) -> str:
+    first = section.iloc[0]
+    scale = f"{first['scale']} scale" if first["scale"] in SCALES else first["scale"] or "submitted"
+    return f"{first['data']}, {Threat(norm=first['norm'], eps=first['eps'])}, n={first['n']}, {scale}"
+
+
+def _each_section(table: pd.DataFrame, heading: Callable[[str], str], body: Callable[[pd.DataFrame], str]) -> str:
+    parts = sections(table)
+    return "\n".join((heading(_caption(part)) if len(parts) > 1 else "") + body(part) for part in parts)
+
+
+def to_markdown(table: pd.DataFrame) -> str:
+    return _each_section(table, lambda text: f"{markdown_text(text)}:\n\n", _markdown_table)
+
+
+def to_latex(table: pd.DataFrame) -> str:
+    return _each_section(table, lambda text: f"% {_latex_text(text)}\n", _latex_table)
+
+
+def study_to_markdown(study: Study) -> str:
+    rows = [["", *study.table.columns]]
+    for name, accuracies in study.accuracies.items():
+        flags = ", ".join(study.flags.get(name, ()))
+        rows.append([name + (f" (flagged {flags})" if flags else ""), *map(percent, accuracies.values())])
+    return markdown_rows([[*map(markdown_text, row)] for row in rows])
 
 
 FORMATS = {"csv": to_csv, "markdown": to_markdown, "latex": to_latex}

@@ -18,7 +18,7 @@ from leaderboard.entry import BOARD_PROTOCOLS, ENTRY_FILE, Details, Entry, Score
 from leaderboard.published import table_1
 from leaderboard.submission import add_entry, portable
 from zoo import methods, recipes
-from zoo.card import LOG_FILE, ExtraData
+from zoo.card import LOG_FILE, Card, ExtraData
 from zoo.defenses import defense_class
 from zoo.models import load_model
 from zoo.spec import ModelSpec
@@ -57,6 +57,10 @@ class Reproduction:
     def results(self) -> Path:
         return self.out / "results"
 
+    @property
+    def models(self) -> Path:
+        return self.out / "models"
+
     @cached_property
     def data(self) -> tuple[Data, Data]:
         return train_and_test(self.source, self.test_source)
@@ -84,21 +88,28 @@ class Reproduction:
             cluster.gather(None)
             order.done(*wave)
 
-    def _zoo_row(self, name: str, settings: Mapping[str, Any], listed: bool) -> None:
+    def train(self, name: str, settings: Mapping[str, Any], folder: Path) -> Card:
         training, test = self.data
-        method, recipe = recipes.method_of(name), recipes.recipe(name, self.scale, settings)
-        folder, examples = self.out / "models" / recipe.name, test.head(self.n)
-        card = train(
+        return train(
             name,
             self.scale,
             training,
             folder,
             settings=settings,
             test=test,
-            parents_in=folder.parent,
+            parents_in=self.models,
             overwrite=self.overwrite,
             cluster=Cluster(),
         )
+
+    def command(self, verb: str, name: str, settings: Mapping[str, Any]) -> list[str]:
+        overrides = [word for key, value in settings.items() for word in ("--set", f"{key}={json.dumps(value)}")]
+        return ["epsboard", verb, name, "--scale", self.scale, *self._data_arguments(), *overrides]
+
+    def _zoo_row(self, name: str, settings: Mapping[str, Any], listed: bool) -> None:
+        method, recipe = recipes.method_of(name), recipes.recipe(name, self.scale, settings)
+        folder, examples = self.models / recipe.name, self.data[1].head(self.n)
+        card = self.train(name, settings, folder)
         if not listed:
             return
         details = Details(
@@ -109,16 +120,16 @@ class Reproduction:
             extra_data=card.extra_data,
             train_seconds=card.train_seconds,
         )
-        command = ["epsboard", "reproduce", name, "--scale", self.scale, *self._data_arguments()]
-        command += [word for key, value in settings.items() for word in ("--set", f"{key}={json.dumps(value)}")]
         facts = {
             "name": recipe.name,
             "details": details,
             "scale": self.scale,
             "recipe": recipe.name,
+            "seed": recipe.seed,
             "trained_on": card.data.name,
+            "hardware": card.environment["hardware"],
             "alarms": card.alarms,
-            "rerun": command,
+            "rerun": self.command("reproduce", name, settings),
         }
         self._file(
             ModelSpec(model=str(folder)),

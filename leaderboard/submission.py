@@ -18,7 +18,7 @@ from harness.storage import file_sha256, write_text
 from harness.subject import weights_sha256
 from leaderboard import store
 from leaderboard.entry import ENTRY_FILE, Entry, Scored
-from zoo.card import CARD_FILE, LOG_FILE, trained_folder
+from zoo.card import CARD_FILE, LOG_FILE, pretrained_names, trained_folder
 from zoo.downloads import fetch, is_remote
 from zoo.models import load_model
 from zoo.spec import ModelSpec
@@ -111,6 +111,7 @@ def _drop_other_work(draft: Path, identity: str) -> None:
 def merge_outside(folder: Path, model: nn.Module, data: Data, images: Replay) -> Scored:
     """Verify adversarial images from elsewhere, and add those that work to the entry's best-known figure."""
     scored = Scored.read(folder)
+    check_same_model(scored, model)
     threat, earlier = scored.main.threat, sum(record.protocol == "replay" for record in scored.records.values())
     name = f"replay-{earlier + 1}"
     result = evaluate(
@@ -123,8 +124,6 @@ def merge_outside(folder: Path, model: nn.Module, data: Data, images: Replay) ->
         allow_chance=True,
         cluster=Cluster(),
     )
-    if result.record.model != scored.main.model:
-        raise InputError(f"the weights are not those that {folder} was measured on")
     with store.drafting(folder.resolve().parent, scored.entry.name, overwrite=True) as draft:
         _drop_other_work(draft, "")
         shutil.copytree(folder, draft, dirs_exist_ok=True)
@@ -140,6 +139,19 @@ def check_may_run(scored: Scored, run_code: bool) -> None:
         )
 
 
+def check_same_model(scored: Scored, model: nn.Module) -> None:
+    if weights_sha256(model) != scored.main.model.sha256:
+        raise InputError(f"the weights are not those that {scored.folder} was measured on")
+
+
+def weights_at_hand(scored: Scored) -> bool:
+    """Whether they lie in the entry or in the zoo."""
+    spec = scored.entry.model
+    return spec.weights.startswith(f"{BUNDLE}/") if spec.weights else spec.model in pretrained_names()
+
+
 def rebuild(scored: Scored, data: Data) -> nn.Module:
+    if scored.entry.model.model == scored.entry.name and scored.entry.scale and not weights_at_hand(scored):
+        raise InputError(f"the weights of {scored.entry.name} are too large to ship; its page says how to train them")
     spec = located(scored.entry.model, scored.folder)
     return load_model(spec, data.shape, scored.main.model.classes).model.to(best_device())

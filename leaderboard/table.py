@@ -14,7 +14,7 @@ COLUMNS = [
     "name", "title", "family", "paper", "scale", "board", "rank", "data", "norm", "eps", "n",
     "clean_accuracy", "robust_accuracy", "robust_low", "robust_high",
     "pgd_accuracy", "autoattack_accuracy", "adaptive_accuracy", "certified_accuracy",
-    "flags", "extra_data", "architecture", "parameters", "train_seconds", "recipe",
+    "flags", "extra_data", "architecture", "parameters", "train_seconds", "recipe", "seed", "hardware",
 ]  # fmt: skip
 
 
@@ -42,7 +42,7 @@ def _row(scored: Scored, rank: int) -> dict[str, object]:
     entry, details, main = scored.entry, scored.entry.details, scored.main
     low, high = interval(int(scored.robust.sum()), main.n)
     return {
-        **entry.model_dump(include={"name", "scale", "recipe"}),
+        **entry.model_dump(include={"name", "scale", "recipe", "seed", "hardware"}),
         **details.model_dump(include={"family", "paper", "architecture", "train_seconds"}),
         **main.model_dump(include={"n", "clean_accuracy", "certified_accuracy"}),
         **{f"{name}_accuracy": record.robust_accuracy for name, record in scored.records.items()},
@@ -63,4 +63,18 @@ def _row(scored: Scored, rank: int) -> dict[str, object]:
 
 def measured_table(entries: Sequence[Scored]) -> pd.DataFrame:
     rows = [_row(*pair) for members in boards(entries).values() for pair in zip(members, ranks(members), strict=True)]
-    return pd.DataFrame(rows, columns=COLUMNS)
+    return pd.DataFrame(rows, columns=COLUMNS).astype({"seed": "Int64", "train_seconds": float})
+
+
+def sections(table: pd.DataFrame) -> list[pd.DataFrame]:
+    """A Table 1 for each board and scale, largest first.
+
+    Of a recipe's seeds the first stands for all, not the best. `seeds` lists their robust accuracies.
+    """
+    found = []
+    for _, rows in table.groupby(["board", "scale"]):
+        rows = rows.sort_values("seed", kind="stable")
+        runs = rows["recipe"].where(rows["seed"].notna(), "entry " + rows["name"])
+        seeds = runs.map(rows.groupby(runs)["robust_accuracy"].agg(list))
+        found.append(rows.assign(seeds=seeds)[~runs.duplicated()].sort_index())
+    return sorted(found, key=len, reverse=True)

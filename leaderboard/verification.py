@@ -13,6 +13,7 @@ from harness.evaluation import evaluate
 from harness.record import PERTURBATIONS_FILE, PROTOCOL_VERSIONS, Record
 from harness.result import load_perturbations
 from leaderboard.entry import Scored
+from leaderboard.profiles import curve
 from leaderboard.submission import check_may_run, rebuild
 
 # The share of examples that a fresh seed may newly break, as it sometimes does for an honest entry. At least one may.
@@ -55,6 +56,11 @@ def _findings(scored: Scored, model: nn.Module, data: Data, seed: int) -> Iterat
         yield f"a fresh attack with seed {seed} breaks {fell} examples called robust (tolerance {allowed})"
     if sum(main.certified or ()) > sum(fresh.certified or ()) + 1:
         yield f"certified accuracy is {fresh.certified_accuracy:.2%}, not {main.certified_accuracy:.2%}"
+    if scored.profile and (stated := sorted(scored.profile.curve)):
+        found = dict(curve(model, data, main.threat.norm, [eps for eps, _ in stated], seed))
+        for eps, accuracy in stated:
+            if round((accuracy - found[eps]) * main.n) > allowed:
+                yield f"its profile states {accuracy:.2%} at eps {eps:g}, but a fresh attack leaves {found[eps]:.2%}"
 
     for name, record in scored.records.items():
         if record.protocol_version != PROTOCOL_VERSIONS.get(record.protocol):

@@ -18,8 +18,8 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
-      - run: python -m pip install filelock jinja2 pandas pydantic pyyaml scipy typer
-      - run: python -m leaderboard site --out site
+      - run: python -m pip install ".[timm]"
+      - run: python -m leaderboard site --out site --data cifar10
       - uses: actions/upload-pages-artifact@v3
         with:
           path: site

@@ -29,7 +29,7 @@ jobs:
           # Only in the run that a maintainer starts by adding the label, so that later pushes are not covered.
           RUN_CODE: ${{ github.event.label.name == 'run-code' && '--run-code' || '' }}
         run: |
-          git -C submission diff --name-only -z "$BASE...HEAD" -- results | cut -z -d/ -f2 | sort -zu >changed
+          git -C submission diff --name-only -z "$BASE...HEAD" -- results ':!results/_studies' | cut -z -d/ -f2 | sort -zu >changed
           while IFS= read -r -d '' name; do
             if [ -d "submission/results/$name" ]; then
               epsboard verify "submission/results/$name" --data cifar10 ${RUN_CODE:+"$RUN_CODE"}

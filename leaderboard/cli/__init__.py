@@ -18,9 +18,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (
-    training.reproduce, training.train, training.generate,
+    training.reproduce, training.study, training.train, training.generate,
     measuring.evaluate, measuring.diagnose, measuring.check,
-    entries.submit, entries.verify, entries.merge,
+    entries.submit, entries.verify, entries.profile, entries.merge,
     publishing.site, publishing.export,
 ):  # fmt: skip
     app.command()(command)

@@ -1,4 +1,4 @@
-"""submit, verify and merge."""
+"""submit, verify, profile and merge."""
 
 import json
 import shutil
@@ -14,6 +14,7 @@ from leaderboard.cli.subjects import card_of, one_threat, open_data, open_model
 from leaderboard.entry import BOARD_PROTOCOLS, ENTRY_FILE, Entry, Scored, checked_name, read_details
 
 Text = Annotated[str | None, Option()]
+Entries = Annotated[Path, Argument(metavar="DIR", help="An entry, or a folder of entries.")]
 SHOWN_TIES = 10
 
 
@@ -125,7 +126,8 @@ def submit(
             "--seed": seed,
         }
         rerun += [word for option, value in settings.items() if value is not None for word in (option, str(value))]
-        entry = Entry(name=name, details=details, model=stored, rerun=rerun, evaluations=protocols)
+        hardware = card.environment["hardware"] if card and card.train_seconds == details.train_seconds else ""
+        entry = Entry(name=name, details=details, model=stored, hardware=hardware, rerun=rerun, evaluations=protocols)
         if out and out.exists() and any(out.iterdir()) and not overwrite:
             raise InputError(f"{out} is not empty; choose another folder, or use --overwrite")
         scored = add_entry(
@@ -139,20 +141,21 @@ def submit(
         _announce(scored, as_json)
 
 
+def _entries_in(folder: Path) -> list[Path]:
+    paths = list(folder.glob(ENTRY_FILE)) or sorted(folder.glob(f"[!.]*/{ENTRY_FILE}"))
+    if not paths:
+        raise InputError(f"{folder} is neither an entry nor a folder of entries")
+    return [path.parent for path in paths]
+
+
 def verify(
-    folder: Annotated[Path, Argument(metavar="DIR", help="An entry, or a folder of entries.")],
+    folder: Entries,
     source: o.DataSource = None,
     run_code: o.RunCode = False,
     seed: Annotated[int | None, Option(help="[default: a fresh one]")] = None,
 ) -> None:
     """Check an entry's schema and hashes, replay its adversarial examples, and attack it again."""
-    folders = (
-        [folder]
-        if (folder / ENTRY_FILE).exists()
-        else sorted(path.parent for path in folder.glob(f"[!.]*/{ENTRY_FILE}"))
-    )
-    if not folders:
-        raise InputError(f"{folder} is neither an entry nor a folder of entries")
+    folders = _entries_in(folder)
     from leaderboard import verification
 
     failed = False
@@ -162,6 +165,20 @@ def verify(
         print("\n".join([f"{each}: {'FAILED' if findings else 'verified'}", *(f"  {finding}" for finding in findings)]))
         failed |= bool(findings)
     raise Exit(int(failed))
+
+
+def profile(folder: Entries, source: o.DataSource = None, run_code: o.RunCode = False) -> None:
+    """Add accuracy at other radii and the masking checklist to an entry, for its page."""
+    folders = _entries_in(folder)
+    from leaderboard.profiles import add_profile
+
+    for each in folders:
+        with o.chatter_to_stderr():
+            scored = add_profile(each, source, run_code)
+        assert scored.profile
+        fired = ", ".join(finding.test for finding in scored.profile.findings if finding.suspicious)
+        curve = ", ".join(f"{accuracy:.1%} at {eps:.3g}" for eps, accuracy in scored.curve)
+        print(f"{each}: {curve}; tests that fired: {fired or 'none'}")
 
 
 def merge(

@@ -1,4 +1,4 @@
-"""site, export and list. None of them imports torch."""
+"""site, export and list. They import torch only to make pictures."""
 
 import json
 from pathlib import Path
@@ -19,13 +19,23 @@ def site(
     published: Annotated[
         Path | None, Option(help="A folder of RobustBench model_info files, to show as published rows.")
     ] = None,
+    source: Annotated[str | None, Option("--data", help="The entries' test data, to show examples from.")] = None,
+    run_code: o.RunCode = False,
 ) -> None:
-    """Render the entries as a static site."""
+    """Render the entries and studies as a static site."""
     from leaderboard import store
     from leaderboard.published import read_robustbench
     from leaderboard.site import build_site
+    from leaderboard.study import read_studies
 
-    build_site(store.read_entries(results), out, read_robustbench(published) if published else None)
+    entries, studies, examples = store.read_entries(results), read_studies(results), {}
+    others = read_robustbench(published) if published else None
+    if source:
+        from leaderboard.examples import examples_of
+
+        with o.chatter_to_stderr():
+            examples = examples_of(entries, source, run_code)
+    build_site(entries, out, others, studies, examples)
     print(out / "index.html")
 
 
@@ -41,9 +51,7 @@ def export(
     render = lookup(exports.FORMATS | {"robustbench": None}, kind, "format")
     entries = store.read_entries(results)
     if render:
-        measured = table.measured_table(entries)
-        parts = [measured] if kind == "csv" else [rows for _, rows in measured.groupby("board")]
-        print("\n".join(map(render, parts)), end="")
+        print(render(table.measured_table(entries)), end="")
     elif out is None:
         raise InputError("exporting to robustbench needs --out")
     else:

@@ -1,7 +1,7 @@
-"""reproduce, train and generate."""
+"""reproduce, study, train and generate."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
@@ -10,8 +10,25 @@ from leaderboard.cli import options as o
 from zoo import methods, recipes
 from zoo.card import DIVERGED
 
+if TYPE_CHECKING:
+    from leaderboard.reproduction import Reproduction
+
 OptionalSeed = Annotated[int | None, Option(help="[default: 0]")]
 TestData = Annotated[str | None, Option(help="[default: the test split of --data, or a share held out from it]")]
+
+
+def _publish(job: "Reproduction") -> None:
+    from leaderboard import store
+    from leaderboard.examples import examples_of
+    from leaderboard.site import build_site
+    from leaderboard.study import read_studies
+
+    entries = store.read_entries(job.results)
+    trained = [scored for scored in entries if scored.entry.scale == job.scale]
+    examples = examples_of(trained, job.data[1]) if trained else {}
+    store.write_table(job.results, job.out / store.TABLE_FILE)
+    build_site(entries, job.out / "site", studies=read_studies(job.results), examples=examples)
+    print(f"table: {job.out / store.TABLE_FILE}\nsite:  {job.out / 'site' / 'index.html'}")
 
 
 def reproduce(
@@ -45,18 +62,41 @@ def reproduce(
     from harness.cluster import Cluster
     from leaderboard import exports, store, table
     from leaderboard.reproduction import Reproduction
-    from leaderboard.site import build_site
 
     out, cluster = out or Path("runs", scale), Cluster.join()
     job = Reproduction(scale, source or (default if trained else "cifar10"), test_data, out, n, overrides, overwrite)
     job.run(rows, cluster)
     if cluster.leads:
-        store.write_table(job.results, out / store.TABLE_FILE)
-        entries = store.read_entries(job.results)
-        build_site(entries, out / "site")
-        for _, rows_of_board in table.measured_table(entries).groupby("board"):
-            print(exports.to_markdown(rows_of_board))
-        print(f"table: {out / store.TABLE_FILE}\nsite:  {out / 'site' / 'index.html'}")
+        print(exports.to_markdown(table.measured_table(store.read_entries(job.results))))
+        _publish(job)
+
+
+def study(
+    topic: Annotated[str, Argument(help="masking, overfitting, tradeoff, transfer or soups.")],
+    scale: o.Scale = "demo",
+    source: o.DataSource = None,
+    test_data: TestData = None,
+    n: o.Count = None,
+    seed: OptionalSeed = None,
+    settings: o.Settings = None,
+    out: Annotated[Path | None, Option(help="[default: runs/SCALE]")] = None,
+    overwrite: o.Overwrite = False,
+) -> None:
+    """Measure one of the review's phenomena, and add its page to the site that `reproduce` writes."""
+    from leaderboard import exports
+    from leaderboard.study import TOPICS
+
+    lookup(dict.fromkeys(TOPICS), topic, "study")
+    overrides, default = o.parse_settings(settings, seed), lookup(recipes.DEFAULT_DATA, scale, "scale")
+
+    from leaderboard.experiments import run_study
+    from leaderboard.reproduction import Reproduction
+
+    job = Reproduction(scale, source or default, test_data, out or Path("runs", scale), n, overrides, overwrite)
+    found = run_study(topic, job)
+    found.write(found.path_in(job.results))
+    print(exports.study_to_markdown(found))
+    _publish(job)
 
 
 def train(

@@ -2,10 +2,11 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
@@ -16,73 +17,116 @@ from leaderboard import exports, table
 from leaderboard.entry import Scored
 from leaderboard.published import TABLE_1_SOURCE, table_1
 from leaderboard.site import plots
+from leaderboard.site.figures import Example
+from leaderboard.site.topics import PRESENTATIONS
+from leaderboard.study import STUDIES_FOLDER, Study
 from zoo.card import LOG_FILE
+from zoo.recipes import SCALES
 
 MARKER = ".epsboard-site"
 EXTENSIONS = {"csv": "csv", "markdown": "md", "latex": "tex"}
+
+Examples = Mapping[str, Sequence[Example]]
 
 
 def _templates() -> Environment:
     templates = Environment(
         loader=PackageLoader(__name__), autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    templates.filters |= {"percent": exports.percent, "shell": shlex.join}
+    templates.filters |= {"percent": exports.percent, "shell": shlex.join, "colour": plots.colour_of}
     templates.tests |= {"known": pd.notna, "web_address": lambda url: url.startswith(("https://", "http://"))}
-    templates.globals |= {"by_family": exports.by_family, "FLAGS": FLAGS, "EXTENSIONS": EXTENSIONS}
+    templates.globals |= {"by_family": exports.by_family, "FLAGS": FLAGS, "SCALES": SCALES, "EXTENSIONS": EXTENSIONS}
     return templates
 
 
 def _entry_facts(scored: Scored) -> dict[str, Any]:
-    outcomes = pd.DataFrame({"label": scored.main.labels, "clean": scored.main.clean_correct, "robust": scored.robust})
-    log = scored.folder / LOG_FILE
+    labels, log = np.array(scored.main.labels), scored.folder / LOG_FILE
+    shown = [plots.over_eps([scored])] if scored.profile else []
     with blamed_on(f"cannot read {log}"):
-        curves = plots.learning_curves(pd.read_csv(log)) if log.exists() else None
+        if log.exists() and len(epochs := pd.read_csv(log)) > 1:
+            shown.insert(0, plots.learning_curves(epochs))
+            _ = shown[0].axes  # so that a bad value is blamed on this file
+    classes, members = np.unique(labels, return_inverse=True)
+    shares = (
+        np.bincount(members, right) / np.bincount(members) for right in (scored.main.clean_correct, scored.robust)
+    )
     return {
-        "curves": curves,
-        "classes": list(outcomes.groupby("label").mean().itertuples()),
+        "plots": shown,
+        "classes": zip(map(scored.main.data.class_name, classes), *shares, strict=True),
         "attacks": {
             name: Counter(filter(None, record.broken_by)).most_common() for name, record in scored.records.items()
         },
     }
 
 
-def render(entries: Sequence[Scored], others: pd.DataFrame | None = None) -> dict[str, str]:
+def _study_facts(study: Study) -> dict[str, Any]:
+    presentation = PRESENTATIONS[study.topic]
+    with blamed_on(f"{STUDIES_FOLDER}/{study.topic}.json is damaged"):
+        outcome, shown = presentation.show(study)
+    return {"study": study, "about": presentation, "outcome": outcome, "plots": shown}
+
+
+def _boards(entries: Sequence[Scored], measured: pd.DataFrame) -> list[dict[str, Any]]:
+    by_name, boards = {scored.entry.name: scored for scored in entries}, []
+    for key, members in sorted(table.boards(entries).items(), key=lambda board: -len(board[1])):
+        rows = measured[measured["board"] == key]
+        sections = [
+            {
+                "rows": part,
+                "scale": part["scale"].iloc[0],
+                "trained_on": sorted({by_name[name].entry.trained_on for name in part["name"]} - {""}),
+                "plots": list(plots.of_section(part, by_name)),
+            }
+            for part in table.sections(rows)
+        ]
+        facts = {"members": members, "record": members[0].main, "ties": table.ties(members), "sections": sections}
+        boards.append({"key": key, "rows": rows} | facts)
+    return boards
+
+
+def render(
+    entries: Sequence[Scored], others: pd.DataFrame | None, studies: Sequence[Study], examples: Examples
+) -> dict[str, str]:
     """Every file of the site, by its path."""
     templates, measured, published = _templates(), table.measured_table(entries), table_1()
+    boards, phenomena = _boards(entries, measured), list(map(_study_facts, studies))
     files = {path.name: path.read_text(encoding="utf-8") for path in Path(__file__).with_name("static").iterdir()}
-    boards = []
-    for key, members in sorted(table.boards(entries).items(), key=lambda board: -len(board[1])):
-        rows, ties = measured[measured["board"] == key], table.ties(members)
-        board = {"key": key, "rows": rows, "record": members[0].main, "ties": ties}
-        board["trained_on"] = sorted({scored.entry.trained_on for scored in members} - {""})
-        boards.append(board)
-        files[f"boards/{key}.html"] = templates.get_template("board.html").render(
-            root="../", board=board, plots=plots.of_board(rows)
-        )
+
+    def page(path: str, template: str, **facts: Any) -> None:
+        around = {"root": "../" * path.count("/"), "boards": boards, "studies": phenomena}
+        files[f"{path}.html"] = templates.get_template(f"{template}.html").render(around | facts)
+
+    for board in boards:
+        key, rows = board["key"], board["rows"]
+        page(f"boards/{key}", "board", board=board)
         files |= {f"boards/{key}.{EXTENSIONS[kind]}": export(rows) for kind, export in exports.FORMATS.items()}
-        for scored, row in zip(members, rows.to_dict("records"), strict=True):
-            page = templates.get_template("entry.html").render(
-                root="../", scored=scored, row=row, board=board, **_entry_facts(scored)
-            )
-            files[f"entries/{scored.entry.name}.html"] = page
+        for scored, row in zip(board["members"], rows.to_dict("records"), strict=True):
+            facts = _entry_facts(scored) | {"examples": examples.get(scored.entry.name, ())}
+            page(f"entries/{scored.entry.name}", "entry", scored=scored, row=row, board=board, **facts)
+    for facts in phenomena:
+        page(f"studies/{facts['study'].topic}", "study", **facts)
     beside = {row["recipe"]: row for row in published.to_dict("records")}
-    files["index.html"] = templates.get_template("index.html").render(
-        root="", boards=boards, published=published, beside=beside, source=TABLE_1_SOURCE, others=others
-    )
+    page("index", "index", published=published, beside=beside, source=TABLE_1_SOURCE, others=others)
     files["leaderboard.csv"] = exports.to_csv(measured)
     return files
 
 
-def build_site(entries: Sequence[Scored], out: Path, others: pd.DataFrame | None = None) -> None:
+def build_site(
+    entries: Sequence[Scored],
+    out: Path,
+    others: pd.DataFrame | None = None,
+    studies: Sequence[Study] = (),
+    examples: Examples | None = None,
+) -> None:
     """Nothing is written until every page has rendered, so a bad record leaves the last site in place."""
     marker = out / MARKER
     if (out / "index.html").exists() and not marker.exists():
         raise InputError(f"{out} holds an index.html that epsboard did not write; choose another folder")
-    files = render(entries, others)
+    files = render(entries, others, studies, examples or {})
     earlier = set(marker.read_text(encoding="utf-8").splitlines()) if marker.exists() else set()
     write_text(marker, "\n".join(sorted(earlier | files.keys())))
     for name, text in files.items():
         write_text(out / name, text)
-    for path in [*out.glob("boards/*"), *out.glob("entries/*")]:
+    for path in [path for folder in ("boards", "entries", "studies") for path in out.glob(f"{folder}/*")]:
         if path.relative_to(out).as_posix() in earlier - files.keys():
             path.unlink()

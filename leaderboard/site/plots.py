@@ -1,89 +1,82 @@
-"""Plots as coordinates. A template draws them as inline SVG, which follows the page's colours."""
+"""What the site's plots show."""
 
-import math
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
-LEFT, RIGHT, TOP, BOTTOM = 48, 470, 14, 270
-MAX_LABELS = 30
+from leaderboard.entry import Scored
+from leaderboard.site.drawing import Line, Mark, Plot, Point
+from zoo.methods import FAMILIES
 
-Point = tuple[float, float]
+ROBUST, STANDARD, ACCURACY = "Robust accuracy, %", "Standard accuracy, %", "Accuracy, %"
+NEUTRAL = len(FAMILIES)
+CROWD = 12  # with more marks than this, those far behind are left out so that the rest can be told apart
+MAX_COST_PLOTS = 2
+MAX_CURVES = 7
 
 
-@dataclass(frozen=True)
-class Axis:
-    title: str
-    ticks: list[float]
-    start: float
-    end: float
+def colour_of(family: str) -> int:
+    return FAMILIES.index(family) if family in FAMILIES else NEUTRAL
 
-    @classmethod
-    def spanning(cls, title: str, values: Iterable[float], start: float, end: float) -> "Axis":
-        values = list(values)
-        low, high = min(values), max(max(values), min(values) + 1)
-        power = 10 ** math.floor(math.log10((high - low) / 6))
-        step = next(power * factor for factor in (1, 2, 5, 10) if power * factor * 6 >= high - low)
-        return cls(
-            title, [step * tick for tick in range(math.floor(low / step), math.ceil(high / step) + 1)], start, end
+
+def _scatter(rows: pd.DataFrame, xs: "pd.Series[float]") -> tuple[list[Mark], str]:
+    floor = 0.8 * rows["robust_accuracy"].median() if len(rows) > CROWD else 0
+    shown = rows[rows["robust_accuracy"] >= floor]
+    marks = [
+        Mark(name, (x, 100 * robust), colour_of(family))
+        for name, family, robust, x in zip(
+            shown["name"], shown["family"], shown["robust_accuracy"], xs[shown.index], strict=True
         )
-
-    def place(self, value: float) -> float:
-        return round(
-            self.start + (self.end - self.start) * (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0]), 1
-        )
-
-
-@dataclass(frozen=True)
-class Plot:
-    caption: str
-    x: Axis
-    y: Axis
-    marks: dict[str, Point] = field(default_factory=dict)
-    lines: dict[str, list[Point]] = field(default_factory=dict)
-
-    @property
-    def labelled(self) -> set[str]:
-        """The marks whose names fit without covering another."""
-        taken: dict[str, Point] = {}
-        for name, (x, y) in list(self.marks.items())[:MAX_LABELS]:
-            at = self.x.place(x), self.y.place(y)
-            if all(abs(at[1] - other[1]) > 11 or abs(at[0] - other[0]) > 65 for other in taken.values()):
-                taken[name] = at
-        return set(taken)
-
-
-def _plot(caption: str, titles: tuple[str, str], marks: dict[str, Point], lines: dict[str, list[Point]]) -> Plot:
-    xs, ys = zip(*marks.values(), *(point for line in lines.values() for point in line), strict=True)
-    return Plot(
-        caption, Axis.spanning(titles[0], xs, LEFT, RIGHT), Axis.spanning(titles[1], ys, BOTTOM, TOP), marks, lines
-    )
-
-
-def of_board(rows: pd.DataFrame) -> list[Plot]:
-    def marks(rows: pd.DataFrame, xs: "pd.Series[float]") -> dict[str, Point]:
-        return dict(zip(rows["name"], zip(xs, 100 * rows["robust_accuracy"], strict=True), strict=True))
-
-    robust = "Robust accuracy, %"
-    plots = [
-        _plot("Clean against robust", ("Standard accuracy, %", robust), marks(rows, 100 * rows["clean_accuracy"]), {})
     ]
-    if len(timed := rows.dropna(subset="train_seconds")):
-        costs = marks(timed, timed["train_seconds"])
-        frontier: list[Point] = []
-        for point in sorted(costs.values()):
-            frontier += [point] if not frontier or point[1] > frontier[-1][1] else []
-        plots.append(_plot("Robustness against cost", ("Training, seconds", robust), costs, {"frontier": frontier}))
-    return plots
+    return marks, f"Not shown: {len(rows) - len(shown)} below {floor:.0%} robust." if len(shown) < len(rows) else ""
 
 
-def learning_curves(log: pd.DataFrame) -> Plot | None:
-    if len(log) < 2:
-        return None
-    lines = {
-        f"{split}, {label}": list(zip(log["epoch"], 100 * log[f"{split}_{attack}"], strict=True))
+def _frontier(points: Sequence[Point]) -> list[Point]:
+    """The best accuracy that each budget buys, as steps."""
+    steps: list[Point] = []
+    for cost, accuracy in sorted(points):
+        if not steps or accuracy > steps[-1][1]:
+            steps += [*([(cost, steps[-1][1])] if steps else []), (cost, accuracy)]
+    return steps
+
+
+def of_section(rows: pd.DataFrame, entries: dict[str, Scored]) -> Iterator[Plot]:
+    marks, note = _scatter(rows, 100 * rows["clean_accuracy"])
+    yield Plot("Clean against robust", (STANDARD, ROBUST), marks, note=note)
+    timed = rows[rows["train_seconds"] > 0]
+    # Seconds on different machines are not one scale.
+    for hardware in timed["hardware"].value_counts().index[:MAX_COST_PLOTS]:
+        marks, note = _scatter(timed[timed["hardware"] == hardware], timed["train_seconds"])
+        frontier = Line("frontier", _frontier([mark.at for mark in marks]), NEUTRAL, dashed=True)
+        note = f"Trained on {hardware or 'hardware that is not stated'}. {note}"
+        yield Plot("Robustness against cost", ("Training, seconds", ROBUST), marks, [frontier], note, logarithmic=True)
+    profiled = rows[[bool(entries[name].profile) for name in rows["name"]]]
+    leaders = profiled.drop_duplicates("family") if len(profiled) > MAX_CURVES else profiled
+    if len(leaders):
+        note = "The leader of each family." if len(leaders) < len(profiled) else ""
+        yield over_eps([entries[name] for name in leaders["name"][:MAX_CURVES]], note)
+
+
+def over_eps(entries: Sequence[Scored], note: str = "") -> Plot:
+    unit = 255 if entries[0].main.threat.eps_text.endswith("/255") else 1
+    colours = [colour_of(scored.entry.details.family) for scored in entries]
+    lines = [
+        Line(scored.entry.name, [(unit * eps, 100 * accuracy) for eps, accuracy in scored.curve], colour)
+        for scored, colour in zip(
+            entries, colours if len(set(colours)) == len(colours) else range(MAX_CURVES), strict=False
+        )
+    ]
+    return Plot("Accuracy over eps", ("eps, in 255ths" if unit > 1 else "eps", ROBUST), lines=lines, note=note)
+
+
+def curve(log: pd.DataFrame, column: str, error: bool = False) -> list[Point]:
+    return list(zip(log["epoch"], 100 * (1 - log[column] if error else log[column]), strict=True))
+
+
+def learning_curves(log: pd.DataFrame, error: bool = False) -> Plot:
+    lines = [
+        Line(f"{split}, {label}", curve(log, f"{split}_{attack}", error), colour, dashed=split == "train")
         for split in ("validation", "train")
-        for attack, label in (("clean", "clean"), ("pgd", "PGD-10"))
-    }
-    return _plot("Learning curves", ("Epoch", "Accuracy, %"), {}, lines)
+        for colour, (attack, label) in enumerate({"clean": "clean", "pgd": "PGD-10"}.items())
+    ]
+    return Plot("Learning curves", ("Epoch", "Error, %" if error else ACCURACY), lines=lines)

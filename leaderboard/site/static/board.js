@@ -24,11 +24,12 @@ if (filters) {
   filters.hidden = false;
   filters.addEventListener("submit", (event) => event.preventDefault());
   filters.addEventListener("input", () => {
-    const { search, family, plain } = filters.elements;
+    const { search, family, scale, plain } = filters.elements;
     for (const row of document.querySelectorAll("tr[data-family]")) {
       row.hidden =
         !row.textContent.toLowerCase().includes(search.value.toLowerCase()) ||
         (family.value !== "" && row.dataset.family !== family.value) ||
+        (scale.value !== "" && row.dataset.scale !== scale.value) ||
         (plain.checked && row.dataset.extra !== "none");
     }
   });

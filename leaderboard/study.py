@@ -1,0 +1,50 @@
+"""A study as it is stored: one of the review's phenomena, measured."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self, get_args
+
+import pandas as pd
+from pydantic import Field, JsonValue, model_validator
+
+from harness.record import DataInfo, Finding
+from harness.storage import Document
+from harness.threat import Threat
+
+STUDIES_FOLDER = "_studies"  # no entry's name can start with a sign
+Topic = Literal["masking", "overfitting", "tradeoff", "transfer", "soups"]
+TOPICS = get_args(Topic)
+Accuracy = Annotated[float, Field(ge=0, le=1)]
+
+
+class Study(Document):
+    topic: Topic
+    scale: str
+    settings: dict[str, JsonValue]  # where its models differ from their recipes
+    trained_on: str
+    data: DataInfo
+    n: int
+    threats: list[Threat] = Field(min_length=1)
+    environment: dict[str, str]
+    rerun: list[str]
+    accuracies: dict[str, dict[str, Accuracy]] = Field(min_length=1)  # by row, then by column
+    flags: dict[str, list[str]] = Field(default_factory=dict)  # by row, with the alarms of its training
+    logs: dict[str, list[dict[str, float]]] = Field(default_factory=dict)
+    findings: dict[str, list[Finding]] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _is_a_table(self) -> Self:
+        if len({tuple(row) for row in self.accuracies.values()}) > 1:
+            raise ValueError("the rows of accuracies differ in their columns")
+        return self
+
+    @property
+    def table(self) -> pd.DataFrame:
+        return pd.DataFrame.from_dict(self.accuracies, "index")
+
+    def path_in(self, results: Path) -> Path:
+        return results / STUDIES_FOLDER / f"{self.topic}.json"
+
+
+def read_studies(results: Path) -> list[Study]:
+    paths = (results / STUDIES_FOLDER / f"{topic}.json" for topic in TOPICS)
+    return [Study.read(path) for path in paths if path.exists()]
