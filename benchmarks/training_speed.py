@@ -1,4 +1,4 @@
-"""Training throughput beside the usual loop, and each recipe's cost beside its count of passes.
+"""Training throughput beside the usual loop, and each recipe's cost beside its limit.
 
 Arguments are a scale (cpu or gpu), then recipes.
 """
@@ -15,10 +15,11 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset
+from torch.utils.flop_counter import FlopCounterMode
 from torchvision import transforms
 
 from benchmarks.cases import TRAIN_IMAGES
-from benchmarks.report import Table
+from benchmarks.report import Table, matrix_rate
 from harness.cluster import Cluster
 from harness.data import Data, load_data
 from harness.hardware import best_device
@@ -26,11 +27,11 @@ from zoo import architectures, recipes
 from zoo.batches import Batches
 from zoo.defenses import DEFENSES
 from zoo.recipe import Recipe
+from zoo.trainer import Trainer
 from zoo.training import build_defense
-from zoo.updates import Updates
 
 DEVICE = best_device()
-WARM_UP, TIMED = (20, 200) if DEVICE.type == "cuda" else (3, 12)
+WARM_UP, TIMED = (10, 60) if DEVICE.type == "cuda" else (2, 6)
 FORWARD, ATTACK, TRAIN = 1, 2, 3  # a pass's arithmetic, in forward passes
 
 
@@ -107,18 +108,16 @@ def our_loop(recipe: Recipe, data: Data) -> tuple[float, float]:
     """Seconds per image, and forward passes' worth of arithmetic."""
     parents = {name: architectures.build(recipe.architecture, data.shape, 10) for name in recipe.parents}
     defense = build_defense(recipe, data, 10, parents, None, DEVICE, Cluster())
-    updates = Updates(recipe, list(defense.parameters()), 10**5, Cluster())
-    batches = Batches(recipe, data, 10, None, DEVICE, Cluster()).epoch(recipe.epochs // 2)
-    return seconds_per_image(batches, lambda batch: defense.step(batch, updates), recipe.batch_size), passes(
-        recipe, defense
-    )
+    trainer = Trainer(defense, Batches(recipe, data, 10, None, DEVICE, Cluster()), data)
+    batches = trainer.batches.epoch(recipe.epochs * 3 // 4)
+    return seconds_per_image(batches, trainer.step, recipe.batch_size), passes(recipe, defense)
 
 
 def main(scale: str = "cpu", *names: str) -> None:
-    data = load_data(TRAIN_IMAGES, "train", n=128 * (WARM_UP + TIMED))
+    data = load_data(TRAIN_IMAGES, "train", n=min(50_000, 256 * (WARM_UP + TIMED)))
     torch.backends.cudnn.benchmark = True
     table = Table("PGD steps", "epsboard, images/s", "Usual loop, `backward()`", "Usual loop, `autograd.grad`")
-    for steps in 4, 10:
+    for steps in sorted({recipes.recipe("pgd-at", scale).attack_steps, 10}):
         recipe = recipes.recipe("pgd-at", scale, {"attack_steps": steps})
         runs = [
             [our_loop(recipe, data)[0], usual_loop(recipe, data, True), usual_loop(recipe, data, False)]
@@ -126,12 +125,15 @@ def main(scale: str = "cpu", *names: str) -> None:
         ]
         ours, *usual = map(median, zip(*runs, strict=True))
         table.row(steps, f"{1 / ours:.0f}", *(f"{1 / other:.0f} images/s, {other / ours:.2f}x" for other in usual))
-    print()
-    table, unit = Table("Recipe", "Passes", "Microseconds an image", "Cost of a pass, beside `plain`"), None
-    for name in ["plain", *(names or [name for name in DEFENSES if name not in ("plain", "soup")])]:
-        seconds, count = our_loop(recipes.recipe(name, scale), data)
-        unit = unit or seconds / count
-        table.row(name, count, f"{1e6 * seconds:.0f}", f"{seconds / count / unit:.2f}")
+    rate = matrix_rate(DEVICE)
+    print(f"\nMatrix rate: {rate / 1e9:.0f} GFLOP/s\n")
+    table = Table("Recipe", "Passes", "Microseconds an image", "Gap")
+    for name in names or [name for name in DEFENSES if name != "soup"]:
+        recipe = recipes.recipe(name, scale)
+        with FlopCounterMode(display=False) as counter:
+            architectures.build(recipe.architecture, data.shape, 10).eval()(torch.zeros(1, *data.shape))
+        seconds, count = our_loop(recipe, data)
+        table.row(name, count, f"{1e6 * seconds:.0f}", f"{seconds * rate / count / counter.get_total_flops():.2f}x")
 
 
 if __name__ == "__main__":
