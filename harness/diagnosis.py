@@ -70,12 +70,19 @@ class _Checklist:
         return bool(count > max(1, share * self.n))
 
     def comparisons(self) -> Iterator[Finding]:
-        count = (self.breaks(each_target(fgsm)) & ~self.by_pgd).sum()
+        by_fgsm = self.breaks(each_target(fgsm))
+        count = (by_fgsm & ~self.by_pgd).sum()
         yield Finding(
             "one step vs many",
             self.many(count),
             f"FGSM breaks {count} that PGD-20 missed",
             "More steps should never do worse; the iterates are being led astray.",
+        )
+        yield Finding(
+            "curved loss",
+            self.many(self.by_pgd.sum() - 2 * by_fgsm.sum(), 0.1),
+            f"FGSM breaks {by_fgsm.sum()}, and PGD-20 {self.by_pgd.sum()}",
+            "One step finds little of what many do, as after catastrophic overfitting. Ignore FGSM accuracy.",
         )
         count = self.breaks(each_target(square(1000)), self.left).sum()
         yield Finding(

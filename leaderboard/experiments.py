@@ -27,12 +27,13 @@ from zoo.spec import ModelSpec
 BETAS = 0.5, 1.5, 6, 18
 # Shares of the Linf, L2 and L1 models.
 SOUPS = (1, 0, 0), (0.75, 0, 0.25), (0.5, 0, 0.5), (0.25, 0, 0.75), (0, 0, 1), (0.6, 0.2, 0.2), (0.5, 0.5, 0), (0, 1, 0)
-# By topic and scale. A small network neither collapses nor overfits until it has more capacity than its data needs.
+# By topic and scale. A small network overfits only on a subset, and collapses only at a large radius under Muon.
+_COLLAPSING = {"eps": "16/255", "optimizer": "muon", "lr": 0.025, "crop": 0, "batch_size": 128}
 SETTINGS: dict[tuple[str, str], methods.Settings] = {
-    ("masking", "demo"): {"architecture": "small", "eps": 0.3},
-    ("masking", "cpu"): {"train_size": 10_000, "crop": 0, "epochs": 30, "batch_size": 128, "lr": 0.2},
+    ("masking", "demo"): {"architecture": "small", "eps": 0.25},
+    ("masking", "cpu"): _COLLAPSING | {"epochs": 24, "epoch_size": 10_240},
     ("overfitting", "demo"): {"train_size": 200, "epochs": 200},
-    ("overfitting", "cpu"): {"train_size": 5000, "epochs": 60, "batch_size": 128, "lr": 0.1},
+    ("overfitting", "cpu"): {"train_size": 2500, "epochs": 80, "batch_size": 64, "lr": 0.05},
     ("overfitting", "gpu"): {"epochs": 200},
     ("tradeoff", "cpu"): {"epochs": 10},
 }

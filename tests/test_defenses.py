@@ -17,6 +17,7 @@ from zoo.defenses import DEFENSES
 from zoo.defenses.ddi import shortest_in_hull
 from zoo.defenses.ikl import weighted_squares
 from zoo.defenses.llr import nonlinearity
+from zoo.muon import Muon
 from zoo.network import Network, recording_statistics, reusing_statistics
 
 
@@ -152,7 +153,7 @@ FORMULAS = {
     "pgd-at": (lambda r: on(r, r.pgd(r.ce_sum, r.start)), {}),
     "fast": (lambda r: on(r, r.pgd(r.ce_sum, r.start, 1, 1.25 * EPS)), {}),
     "n-fgsm": (lambda r: on(r, noisy_step(r, 2 * EPS)), {}),
-    "speedrun": (speedrun, {"focus": 0.5, "noise": 1}),
+    "speedrun": (speedrun, {"focus": 0.5, "noise": 1, "optimizer": "sgd"}),
     "trades": (trades, {}),
     "mart": (mart, {}),
     "llr": (llr, {}),
@@ -176,6 +177,18 @@ def test_loss_and_gradient_follow_the_formula(name):
     naive = formula(r)
     assert r.updates.take_mean_loss() == pytest.approx(naive.item(), rel=1e-5)
     assert_close(gradient, r.gradient(naive), atol=1e-7, rtol=1e-5)
+
+
+def test_muon_steps_along_the_gradients_singular_vectors_whatever_their_values():
+    torch.manual_seed(0)
+    weight = nn.Parameter(torch.randn(4, 3, 3, 3))
+    left, _, right = torch.linalg.svd(torch.randn(4, 27), full_matrices=False)
+    weight.grad = (left * torch.tensor([10, 5, 2, 1]) @ right).view_as(weight)
+    at_unit_norm = weight.detach() * 2 / weight.detach().norm()
+    Muon([weight], lr=0.1).step()
+    step = left.T @ (at_unit_norm - weight.detach()).flatten(1) @ right.T / 0.1
+    assert_close(step, torch.diag(step.diag()), atol=0.05, rtol=0)
+    assert_close(step.diag(), torch.ones(4), atol=0.35, rtol=0)
 
 
 def test_every_defense_has_a_naive_version():

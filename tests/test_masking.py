@@ -75,7 +75,7 @@ def test_a_surrogate_lends_its_gradients(subject):
 
 def test_diagnose_tells_masked_from_healthy(subject, trained, cli):
     healthy = cli("diagnose", trained("fast"), "--n", 40, "--json").json
-    assert len(healthy) == 18
+    assert len(healthy) == 19
     assert [finding["test"] for finding in healthy if finding["suspicious"]] == []
     model, data = subject
     fired = {f.test for f in diagnose(Masked(model, lambda x: (x * 16).round() / 16), data, eps=0.15) if f.suspicious}
