@@ -63,16 +63,19 @@ def autotuning(enabled: bool) -> Iterator[None]:
         torch.backends.cudnn.benchmark = before
 
 
+def _name(device: torch.device) -> str:
+    if device.type != "cpu":
+        return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    known = getattr(torch.cpu, "get_capabilities", dict)()  # older releases of torch do not know the name
+    threads = torch.get_num_threads()
+    return f"{known.get('cpu_name') or platform.machine()}, {threads} thread{'s' * (threads > 1)}"
+
+
 def environment(device: torch.device) -> dict[str, str]:
     installed = next(iter(metadata.distributions(name="epsboard")), None)
-    cpu = f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads"
     return {
         "epsboard": installed.version if installed else "checkout",
         "python": platform.python_version(),
         "torch": str(torch.__version__),
-        "hardware": torch.cuda.get_device_name(device)
-        if device.type == "cuda"
-        else cpu
-        if device.type == "cpu"
-        else device.type,
+        "hardware": _name(device),
     }

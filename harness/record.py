@@ -38,6 +38,10 @@ CIFAR10_CLASSES = "airplane", "automobile", "bird", "cat", "deer", "dog", "frog"
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
+def masking(flags: list[str]) -> set[str]:
+    return set(flags) - {NEAR_CHANCE}
+
+
 def identifying_facts(model: str, data: str, threat: Threat, protocol: str, version: int, seed: int) -> dict[str, str]:
     """What makes two evaluations the same one, under the names that messages use."""
     return {
@@ -160,7 +164,7 @@ class Record(Document):
 
     @property
     def masking_flags(self) -> set[str]:
-        return set(self.flags) - {NEAR_CHANCE}
+        return masking(self.flags)
 
     @property
     def examples(self) -> "pd.DataFrame":

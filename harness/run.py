@@ -20,7 +20,7 @@ from harness.lanes import in_lanes
 from harness.objectives import without
 from harness.probes import jitter
 from harness.progress import progress
-from harness.record import MISCLASSIFIED, NEAR_CHANCE
+from harness.record import MISCLASSIFIED, masking
 from harness.rows import choose
 from harness.subject import seed_globally
 from harness.threat import Threat
@@ -80,7 +80,7 @@ class Run:
 
     @property
     def masked(self) -> bool:
-        return bool(set(self.flags) - {NEAR_CHANCE})
+        return bool(masking(self.flags))
 
     @property
     def block_size(self) -> int:

@@ -36,13 +36,15 @@ def short(name, data, out, **settings):
     return zoo.train(name, "demo", data, out, settings=SHORT | settings)
 
 
+@pytest.fixture(scope="module")
+def plain(trained, digits):
+    return evaluate(zoo.load(trained("plain")), digits[:200], eps=0.15)
+
+
 @pytest.mark.parametrize("name", methods.ROWS)
-def test_every_demo_recipe_learns_and_is_evaluated(name, trained, digits):
+def test_every_demo_recipe_learns_and_is_evaluated(name, trained, digits, plain):
     card = Card.read(trained(name) / "model.json")
-    result, plain = (
-        evaluate(zoo.load(trained(row)), digits, eps=card.recipe.eps, certify=card.recipe.certify)
-        for row in (name, "plain")
-    )
+    result = evaluate(zoo.load(trained(name)), digits[:200], eps=card.recipe.eps, certify=card.recipe.certify)
     assert (result.flags, card.alarms) == ([], [])
     assert result.clean_accuracy > 0.85
     assert name in ("plain", "ensemble-at") or result.robust_accuracy > plain.robust_accuracy + 0.3

@@ -12,6 +12,7 @@ from harness.record import PROTOCOL_VERSIONS
 from leaderboard.cli import options as o
 from leaderboard.cli.subjects import card_of, one_threat, open_data, open_model
 from leaderboard.entry import BOARD_PROTOCOLS, ENTRY_FILE, Entry, Scored, checked_name, read_details
+from zoo.spec import ModelSpec
 
 Text = Annotated[str | None, Option()]
 Entries = Annotated[Path, Argument(metavar="DIR", help="An entry, or a folder of entries.")]
@@ -47,15 +48,10 @@ def _announce(scored: Scored, as_json: bool) -> None:
     print(f"the entry is in {scored.folder}")
 
 
+@o.takes_model
 def submit(
-    model: o.Model,
+    spec: ModelSpec,
     name: Annotated[str, Option(help="The entry's name, and its folder's.")],
-    weights: o.Weights = None,
-    weights_key: o.WeightsKey = None,
-    sha256: o.Sha256 = None,
-    mean: o.Mean = None,
-    std: o.Std = None,
-    activation: o.Activation = None,
     source: o.DataSource = None,
     n: o.Count = None,
     image_size: o.ImageSize = None,
@@ -86,7 +82,6 @@ def submit(
     as_json: o.AsJson = False,
 ) -> None:
     """Check a model, measure it, and write an entry that is ready for a pull request."""
-    spec = o.model_spec(model, weights, weights_key, sha256, mean, std, activation)
     card = card_of(spec)
     threat, protocols = (one_threat(card, norm, eps), list(dict.fromkeys([*BOARD_PROTOCOLS, *(protocol or ())])))
     for each in protocols:
@@ -107,7 +102,7 @@ def submit(
         if card
         else {}
     )
-    details = read_details(entry_file, given, {"architecture": model.rpartition(":")[2]} | known)
+    details = read_details(entry_file, given, {"architecture": spec.model.rpartition(":")[2]} | known)
     with o.chatter_to_stderr():
         from harness.cluster import Cluster
         from leaderboard.submission import add_entry, located, portable

@@ -19,14 +19,9 @@ def brief(record: Record) -> dict[str, Any]:
     return record.model_dump(mode="json", exclude={"labels", "predictions", "broken_by", "certified"})
 
 
+@o.takes_model
 def evaluate(
-    model: o.Model,
-    weights: o.Weights = None,
-    weights_key: o.WeightsKey = None,
-    sha256: o.Sha256 = None,
-    mean: o.Mean = None,
-    std: o.Std = None,
-    activation: o.Activation = None,
+    spec: ModelSpec,
     source: o.DataSource = None,
     n: o.Count = None,
     image_size: o.ImageSize = None,
@@ -46,7 +41,6 @@ def evaluate(
     as_json: o.AsJson = False,
 ) -> None:
     """Measure robust accuracy. Lists in --eps give a curve, or with --norm the worst case over norms."""
-    spec = o.model_spec(model, weights, weights_key, sha256, mean, std, activation)
     card = card_of(spec)
     threats = threats_of(card, norm, eps)
     lookup(PROTOCOL_VERSIONS, protocol, "protocol")
@@ -91,14 +85,9 @@ def evaluate(
         print(json.dumps(summary) if as_json else "\n".join(lines))
 
 
+@o.takes_model
 def diagnose(
-    model: o.Model,
-    weights: o.Weights = None,
-    weights_key: o.WeightsKey = None,
-    sha256: o.Sha256 = None,
-    mean: o.Mean = None,
-    std: o.Std = None,
-    activation: o.Activation = None,
+    spec: ModelSpec,
     source: o.DataSource = None,
     n: o.Count = None,
     image_size: o.ImageSize = None,
@@ -110,7 +99,6 @@ def diagnose(
     as_json: o.AsJson = False,
 ) -> None:
     """Run the checklist for gradient masking on a sample of the data, and explain each finding."""
-    spec = o.model_spec(model, weights, weights_key, sha256, mean, std, activation)
     threat = one_threat(card_of(spec), norm, eps)
     with o.chatter_to_stderr():
         from harness.diagnosis import SAMPLE, diagnose
@@ -123,15 +111,10 @@ def diagnose(
     print(json.dumps(list(map(asdict, findings))) if as_json else "\n".join(map(str, findings)))
 
 
+@o.takes_model
 def check(
-    model: o.Model,
+    spec: ModelSpec,
     baseline: Annotated[Path, Option(help="A folder that evaluate --out wrote.")],
-    weights: o.Weights = None,
-    weights_key: o.WeightsKey = None,
-    sha256: o.Sha256 = None,
-    mean: o.Mean = None,
-    std: o.Std = None,
-    activation: o.Activation = None,
     source: o.DataSource = None,
     seed: Annotated[int | None, Option(help="[default: the baseline's]")] = None,
     tolerance: Annotated[float, Option(help="The drop in accuracy that is let pass, as a fraction.")] = 0.005,
@@ -143,7 +126,6 @@ def check(
     as_json: o.AsJson = False,
 ) -> None:
     """Compare a model with a baseline, example by example. Exits with 1 if it has regressed."""
-    spec = o.model_spec(model, weights, weights_key, sha256, mean, std, activation)
     with o.chatter_to_stderr():
         from harness.cluster import Cluster
         from harness.data import data_of

@@ -3,7 +3,10 @@
 import json
 import re
 import sys
+from collections.abc import Callable
 from contextlib import redirect_stdout
+from functools import wraps
+from inspect import Signature, signature
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -58,25 +61,39 @@ def _numbers(text: str | None, option: str) -> tuple[float, ...] | None:
         return None if text is None else tuple(map(float, re.split(r"[,\s]+", text.strip("[]() ,"))))
 
 
-def model_spec(
-    model: str,
-    weights: str | None,
-    key: str | None,
-    sha256: str | None,
-    mean: str | None,
-    std: str | None,
-    activation: str | None,
+def _model_spec(
+    model: Model,
+    weights: Weights = None,
+    weights_key: WeightsKey = None,
+    sha256: Sha256 = None,
+    mean: Mean = None,
+    std: Std = None,
+    activation: Activation = None,
 ) -> ModelSpec:
     with blamed_on("bad model options"):
         return ModelSpec(
             model=model,
             weights=weights,
-            weights_key=key,
+            weights_key=weights_key,
             sha256=sha256,
             mean=_numbers(mean, "--mean"),
             std=_numbers(std, "--std"),
             activation=activation,
         )
+
+
+def takes_model(command: Callable[..., None]) -> Callable[..., None]:
+    """Put the options that describe a model in place of a command's first parameter, `spec`."""
+    shared = signature(_model_spec).parameters
+    parameters = [*shared.values(), *list(signature(command).parameters.values())[1:]]
+
+    @wraps(command)
+    def with_options(**options: Any) -> None:
+        command(_model_spec(**{name: options.pop(name) for name in shared}), **options)
+
+    with_options.__signature__ = Signature([p.replace(kind=p.KEYWORD_ONLY) for p in parameters])  # type: ignore[attr-defined]
+    with_options.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return with_options
 
 
 def parse_claim(text: str | None) -> float | None:

@@ -1,6 +1,6 @@
 // Sorting and filtering. The pages are complete without it.
 for (const table of document.querySelectorAll("table.sortable")) {
-  const headings = [...table.tHead.rows[0].cells];
+  const headings = [...table.tHead.querySelectorAll("th")];
   headings.forEach((heading, column) => {
     const button = document.createElement("button");
     button.append(...heading.childNodes);
