@@ -9,7 +9,7 @@ from harness.record import PERTURBATIONS_FILE
 from harness.storage import write_text
 from leaderboard import exports, store, table
 from leaderboard.entry import ENTRY_FILE, Scored
-from leaderboard.study import read_studies
+from leaderboard.study import read_studies, study_path
 from leaderboard.submission import BUNDLE
 from zoo.card import PRETRAINED
 from zoo.spec import ModelSpec
@@ -37,7 +37,7 @@ def main(runs: list[str]) -> None:
         for scored in store.read_entries(Path(run, "results")):
             adopt(scored)
         for study in read_studies(Path(run, "results")):
-            study.write(study.path_in(RESULTS))
+            study.write(study_path(RESULTS, study.topic))
     store.write_table(RESULTS, RESULTS / store.TABLE_FILE)
     measured = table.measured_table(store.read_entries(RESULTS))
     rows = exports.to_markdown(measured[measured["scale"] != ""])

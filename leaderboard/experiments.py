@@ -18,7 +18,7 @@ from harness.record import Record
 from harness.threat import Threat
 from harness.transfer import transfer_matrix
 from leaderboard.reproduction import Reproduction
-from leaderboard.study import Study
+from leaderboard.study import Study, study_path
 from zoo import methods, recipes
 from zoo.card import CARD_FILE, LOG_FILE, Card
 from zoo.models import load_model
@@ -119,7 +119,12 @@ def tradeoff(lab: Lab) -> None:
 
 def transfer(lab: Lab) -> None:
     """Across the rows that `reproduce` has trained."""
-    folders = {name: lab.job.models / name for name in methods.ROWS if (lab.job.models / name / CARD_FILE).exists()}
+    cards = {name: lab.job.models / name / CARD_FILE for name in methods.ROWS}
+    folders = {
+        name: path.parent
+        for name, path in cards.items()
+        if path.exists() and Card.read(path).data.sha256 == lab.job.data[0].sha256
+    }
     if len(folders) < 2:
         raise InputError(f"transfer needs two trained rows in {lab.job.models}; make them with `epsboard reproduce`")
     threat = recipes.recipe("pgd-at", lab.job.scale, lab.settings).threat
@@ -142,7 +147,10 @@ EXPERIMENTS: dict[str, Callable[[Lab], None]] = {
 
 
 def run_study(topic: str, job: Reproduction) -> Study:
-    lab = Lab(job, topic)
+    """Measure it and file it among the job's results."""
+    lab, path = Lab(job, topic), study_path(job.results, topic)
+    if path.exists() and not job.overwrite and Study.read(path).data.sha256 != lab.test.sha256:
+        raise InputError(f"{path} was measured on other test examples; choose another folder, or use --overwrite")
     EXPERIMENTS[topic](lab)
     facts = {
         "topic": topic,
@@ -155,4 +163,6 @@ def run_study(topic: str, job: Reproduction) -> Study:
         "environment": environment(best_device()),
         "rerun": job.command("study", topic, job.settings),
     }
-    return Study.model_validate(facts | lab.parts)
+    study = Study.model_validate(facts | lab.parts)
+    study.write(path)
+    return study

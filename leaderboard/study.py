@@ -41,10 +41,11 @@ class Study(Document):
     def table(self) -> pd.DataFrame:
         return pd.DataFrame.from_dict(self.accuracies, "index")
 
-    def path_in(self, results: Path) -> Path:
-        return results / STUDIES_FOLDER / f"{self.topic}.json"
+
+def study_path(results: Path, topic: str) -> Path:
+    return results / STUDIES_FOLDER / f"{topic}.json"
 
 
 def read_studies(results: Path) -> list[Study]:
-    paths = (results / STUDIES_FOLDER / f"{topic}.json" for topic in TOPICS)
+    paths = (study_path(results, topic) for topic in TOPICS)
     return [Study.read(path) for path in paths if path.exists()]

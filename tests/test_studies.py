@@ -55,6 +55,7 @@ def test_transfer_runs_across_the_rows_that_are_trained(cli):
     table = Study.read(path).table
     assert table.loc["plain", "plain"] < table.loc["plain", "fast"] < table.loc["no attack", "fast"]
 
+    assert cli("study", "transfer", "--n", 10, "--out", ".").refused("other test examples")
     before, damaged = Path("site/index.html").read_text(), json.loads(path.read_text())
     del damaged["accuracies"]["plain"]
     path.write_text(json.dumps(damaged))

@@ -13,6 +13,7 @@ from zoo.card import DIVERGED
 if TYPE_CHECKING:
     from leaderboard.reproduction import Reproduction
 
+Out = Annotated[Path | None, Option(help="[default: runs/SCALE]")]
 OptionalSeed = Annotated[int | None, Option(help="[default: 0]")]
 TestData = Annotated[str | None, Option(help="[default: the test split of --data, or a share held out from it]")]
 
@@ -46,7 +47,7 @@ def reproduce(
     n: o.Count = None,
     seed: OptionalSeed = None,
     settings: o.Settings = None,
-    out: Annotated[Path | None, Option(help="[default: runs/SCALE]")] = None,
+    out: Out = None,
     overwrite: o.Overwrite = False,
 ) -> None:
     """Train defenses, attack them, and write leaderboard.csv and the site. Rows that are done are skipped."""
@@ -79,7 +80,7 @@ def study(
     n: o.Count = None,
     seed: OptionalSeed = None,
     settings: o.Settings = None,
-    out: Annotated[Path | None, Option(help="[default: runs/SCALE]")] = None,
+    out: Out = None,
     overwrite: o.Overwrite = False,
 ) -> None:
     """Measure one of the review's phenomena, and add its page to the site that `reproduce` writes."""
@@ -93,9 +94,7 @@ def study(
     from leaderboard.reproduction import Reproduction
 
     job = Reproduction(scale, source or default, test_data, out or Path("runs", scale), n, overrides, overwrite)
-    found = run_study(topic, job)
-    found.write(found.path_in(job.results))
-    print(exports.study_to_markdown(found))
+    print(exports.study_to_markdown(run_study(topic, job)))
     _publish(job)
 
 
