@@ -147,6 +147,14 @@ def test_the_best_validation_epoch_is_kept(digits_train, monkeypatch):
     assert pd.read_csv("out/log.csv").validation_pgd.tolist() == [0.3, 0.6, 0.5]
 
 
+def test_a_run_that_stops_on_a_collapse_keeps_its_best_epoch(digits_train, monkeypatch):
+    curve = iter([0.5, 0.5, 0, 0])
+    monkeypatch.setattr(trainer, "accuracies", lambda *_: {"clean": 1, "fgsm": 0.6, "pgd": next(curve)})
+    card = short("fast", digits_train, "out", select="last")
+    assert (card.selected_epoch, card.alarms) == (1, ["catastrophic-overfitting"])
+    assert_close(weights("out"), weights("out", "best"), atol=0, rtol=0)
+
+
 def test_validation_is_never_trained_on(digits_train):
     splits = split(digits_train, recipes.recipe("rst"))
     assert not (splits.validation.among(splits.labelled) | splits.validation.among(splits.held_back)).any()

@@ -61,6 +61,7 @@ _GENERATED = dict(_AVERAGED, pool_share=0.7, label_smoothing=0.1, labeller="plai
 # A KL attack spends its first step on finding a direction, so a few steps must be long ones.
 _KL_ATTACK = dict(attack_step_size=0.75, weight_decay=1e-3)
 _SINGLE_STEP = dict(attack_statistics="batch")
+_SPEEDRUN = dict(defense="speedrun", optimizer="muon", lr=0.1, schedule=peak_at(0.1), stop_on_collapse=True)
 _CERTIFIED = dict(optimizer="adam", weight_decay=0, select="last", certify=True, mixed_precision=False)
 _FINE_TUNED = dict(defense="pgd-at", start_from="pgd-at", select="last")
 
@@ -69,13 +70,6 @@ def _mixed(title: str, mix: str, **always: Any) -> Method:
     return _method(
         title, DATA, "Rebuffi et al., 2021", dict(_AVERAGED, mix=mix, **always), cpu=_KL_ATTACK, paper=_REBUFFI
     )
-
-
-def _speedrun(title: str, cpu: Settings, gpu: Settings) -> Method:
-    always = dict(defense="speedrun", optimizer="muon", lr=0.1, schedule=peak_at(0.1), select="last")
-    gpu = dict(architecture="brisk-wide", activation="silu", batch_size=512, crop=2, focus=0.4) | gpu
-    cpu = dict(architecture="brisk", activation="silu") | cpu
-    return _method(title, EFFICIENT, "", always, demo=dict(lr=0.05), cpu=cpu, gpu=gpu, paper=gpu)
 
 
 def _fine_tuned(norm: str, eps: float | str, digits_eps: float) -> Method:
@@ -263,7 +257,7 @@ METHODS: dict[str, Method] = {
         "Fast AT",
         EFFICIENT,
         "Wong et al., 2020",
-        dict(_SINGLE_STEP, defense="fast", stop_on_collapse=True, select="best"),
+        dict(_SINGLE_STEP, defense="fast", stop_on_collapse=True),
         gpu=_WONG,
         paper=_WONG,
     ),
@@ -282,8 +276,18 @@ METHODS: dict[str, Method] = {
     "n-fgsm": _method(
         "N-FGSM", EFFICIENT, "de Jorge et al., 2022", dict(_SINGLE_STEP, defense="n-fgsm"), paper=dict(_WONG, epochs=30)
     ),
-    "speedrun": _speedrun("Speedrun", cpu=dict(epochs=36, averaging=0.995), gpu=dict(epochs=100, averaging=0.999)),
-    "speedrun-short": _speedrun("Speedrun, short", cpu=dict(epochs=8), gpu=dict(epochs=16)),
+    "speedrun": _method(
+        "Speedrun",
+        EFFICIENT,
+        "",
+        dict(_SPEEDRUN, averaging=0.995),
+        demo=dict(lr=0.05),
+        cpu=dict(epochs=50),
+        gpu=dict(epochs=60, batch_size=512),
+    ),
+    "speedrun-short": _method(
+        "Speedrun, short", EFFICIENT, "", _SPEEDRUN, 0.4, demo=dict(lr=0.05, epochs=20), gpu=dict(batch_size=512)
+    ),
     "phase-shifted": _method(
         "Phase-shifted AT",
         OTHER,

@@ -21,7 +21,7 @@ from harness.storage import claim_folder, file_sha256, replacing, write_text
 from harness.subject import own_generators, seed_globally
 from zoo import architectures, recipes
 from zoo.batches import Batches
-from zoo.card import CARD_FILE, LOG_FILE, WEIGHTS_FILE, Card, ExtraData
+from zoo.card import CARD_FILE, COLLAPSED, LOG_FILE, WEIGHTS_FILE, Card, ExtraData
 from zoo.checkpoint import Checkpoint
 from zoo.defense import Defense, Setup
 from zoo.defenses import defense_class
@@ -191,7 +191,7 @@ def _train(
 
     def finish() -> Card:
         earlier = sum(Card.read(place / CARD_FILE).own_seconds for place in _ancestors(parents))
-        best = recipe.select == "best"
+        best = recipe.select == "best" or (recipe.stop_on_collapse and COLLAPSED in history.alarms)
         _save(history, history.best if best else history.last, recipe, folder)
         card = Card(
             recipe=recipe,

@@ -22,8 +22,6 @@ ACTIVATIONS: dict[str, Activation] = {
 ARCHITECTURES: dict[str, Callable[[Shape, int, Activation], nn.Module]] = {
     "demo": convnets.demo,
     "small": convnets.small,
-    "brisk": partial(convnets.brisk, [(32, 3, 2, 0), (64, 3, 2, 1), (128, 3, 2, 1)], False),
-    "brisk-wide": partial(convnets.brisk, [(128, 3, 2, 2), (256, 3, 2, 2), (512, 3, 2, 1)], True),
     "cnn7": convnets.cnn7,
     "resnet18": resnets.resnet18,
     "preact-resnet18": resnets.preact_resnet18,

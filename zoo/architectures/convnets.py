@@ -1,15 +1,14 @@
-"""Small convolutional networks. Interval bounds can pass through all but `brisk`."""
+"""Plain convolutional networks, which interval bounds can pass through."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-from torch import Tensor, nn
+from torch import nn
 
 from harness.layers import Normalize
 
 Activation = Callable[[], nn.Module]
 Shape = tuple[int, int, int]
-Stage = tuple[int, int, int, int]  # width, kernel, stride, convolutions in the residual branch
 
 
 def _features(shape: Shape, channels: int, halvings: int) -> int:
@@ -52,23 +51,3 @@ def cnn7(shape: Shape, classes: int, activation: Activation) -> nn.Module:
         nn.Linear(_features(shape, 128, 1), 512), nn.BatchNorm1d(512), activation(),
         nn.Linear(512, classes),
     )  # fmt: skip
-
-
-class Residual(nn.Sequential):
-    def forward(self, x: Tensor) -> Tensor:
-        output: Tensor = x + super().forward(x)  # type: ignore[no-untyped-call]
-        return output
-
-
-def brisk(stages: Sequence[Stage], pool: bool, shape: Shape, classes: int, activation: Activation) -> nn.Module:
-    """Each stage is a strided convolution and a residual branch. Attacks can fold every BatchNorm."""
-    layers: list[nn.Module] = [Normalize([0.47], [0.25])]
-    channels, *sides = shape
-    for width, kernel, stride, depth in stages:
-        padding = (kernel - stride + 1) // 2
-        layers += [nn.Conv2d(channels, width, kernel, stride, padding, bias=False), nn.BatchNorm2d(width), activation()]
-        layers += [Residual(*_units(width, [(width, 1)] * depth, activation))] if depth else []
-        channels, sides = width, [(side + 2 * padding - kernel) // stride + 1 for side in sides]
-    if pool:
-        return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, classes))
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(channels * math.prod(sides), classes))

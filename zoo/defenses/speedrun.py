@@ -14,7 +14,7 @@ from zoo.defenses.n_fgsm import NFgsm
 class Speedrun(NFgsm):
     replayable = True
     noise: float = 1.0
-    focus: float = 0.5
+    focus: float = 0.4
 
     def loss(self, batch: Batch, adversarial: Tensor) -> Tensor:
         losses = cross_entropy(batch.targets)(self.net(adversarial))
