@@ -1,7 +1,6 @@
-"""Wall time and peak memory of the commands, each beside what it cannot do without."""
+"""Wall time of the commands, each beside what it cannot do without."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -26,16 +25,13 @@ torch.from_numpy(numpy.stack([PIL.Image.open(io.BytesIO(row["bytes"])) for row i
 LOAD = "import sys; from harness.data import load_data; load_data(sys.argv[1], 'train')"
 
 
-def python(*arguments: object) -> tuple[float, int]:
-    """Seconds and peak MiB."""
+def python(*arguments: object) -> float:
     start = time.perf_counter()
-    process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0, arguments
-    return time.perf_counter() - start, usage.ru_maxrss >> 10
+    subprocess.run([sys.executable, *map(str, arguments)], stdout=subprocess.DEVNULL, check=True)
+    return time.perf_counter() - start
 
 
-def epsboard(*arguments: object) -> tuple[float, int]:
+def epsboard(*arguments: object) -> float:
     return python("-m", "leaderboard", *arguments)
 
 
@@ -54,23 +50,23 @@ def copies(results: Path, count: int) -> Path:
 
 
 def main(work: Path) -> None:
-    table = Table("Command", "Seconds", "Peak MiB", "Beside", "Seconds", "Gap")
+    table = Table("Command", "Seconds", "Beside", "Seconds", "Gap")
 
-    def row(name: str, ours: tuple[float, int], beside: str, floor: float) -> None:
-        table.row(name, f"{ours[0]:.2f}", ours[1], beside, f"{floor:.2f}", f"{ours[0] / floor:.2f}x")
+    def row(name: str, ours: float, beside: str, floor: float) -> None:
+        table.row(name, f"{ours:.2f}", beside, f"{floor:.2f}", f"{ours / floor:.2f}x")
 
-    torch, data = min(python("-c", "import torch")[0] for _ in range(2)), ["--data", TEST_IMAGES]
+    torch, data = min(python("-c", "import torch") for _ in range(2)), ["--data", TEST_IMAGES]
     row(
         "`list`",
         epsboard("list"),
         "importing typer, pydantic and pandas",
-        python("-c", "import typer, pydantic.main, pandas")[0],
+        python("-c", "import typer, pydantic.main, pandas"),
     )
     row(
         "Loading 50,000 JPEGs",
         python("-c", LOAD, TRAIN_IMAGES),
         "pyarrow and Pillow",
-        python("-c", DECODE, TRAIN_IMAGES)[0],
+        python("-c", DECODE, TRAIN_IMAGES),
     )
     for n in 16, 1000:
         ours, attacks = (
@@ -81,10 +77,10 @@ def main(work: Path) -> None:
     row("`check`, 1,000 images", epsboard("check", *MODEL, "--baseline", work / "1000"), "the same", torch + attacks)
     ours = epsboard("submit", *MODEL, *data, "--name", "entry", "--results", work / "results")
     row("`submit`, 1,000 images", ours, "the same", torch + attack_seconds(work / "results"))
-    row("`verify`, 1,000 images", epsboard("verify", work / "results", "--run-code"), "`submit`", ours[0])
+    row("`verify`, 1,000 images", epsboard("verify", work / "results", "--run-code"), "`submit`", ours)
     for count in 100, 1000:
         ours = epsboard("site", "--results", copies(work / f"{count}-entries", count), "--out", work / f"{count}-site")
-        table.row(f"`site`, {count:,} entries", f"{ours[0]:.2f}", ours[1], "", "", "")
+        table.row(f"`site`, {count:,} entries", f"{ours:.2f}", "", "", "")
 
 
 if __name__ == "__main__":

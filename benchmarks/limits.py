@@ -1,6 +1,7 @@
 """Evaluations on inputs that nothing was tuned to, each beside its limit: its arithmetic at the measured matrix rate.
 
 Arguments are parts of case names. Images are model-labelled, so all of them are attacked.
+The vision transformer needs the transformers package.
 """
 
 import sys
@@ -73,7 +74,6 @@ JOBS = [
     Job("L1", PREACT, 50, "12", "L1"),
     Job("fgsm", PREACT, 2000, "8/255", protocol="fgsm"),
     Job("pgd", PREACT, 500, "8/255", protocol="pgd"),
-    Job("autoattack", PREACT, 64, "8/255", protocol="autoattack"),
 ]
 
 

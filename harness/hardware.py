@@ -66,7 +66,7 @@ def autotuning(enabled: bool) -> Iterator[None]:
 def _name(device: torch.device) -> str:
     if device.type != "cpu":
         return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    known = getattr(torch.cpu, "get_capabilities", dict)()  # older releases of torch do not know the name
+    known: dict[str, str] = getattr(torch.cpu, "get_capabilities", dict)()  # older torch does not know the name
     threads = torch.get_num_threads()
     return f"{known.get('cpu_name') or platform.machine()}, {threads} thread{'s' * (threads > 1)}"
 
