@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from harness.hardware import out_of_memory
 from harness.objectives import Objective
+from harness.patching import Patch, Patcher
 
 Forward = Callable[[Tensor], Tensor]
 T = TypeVar("T")
@@ -48,6 +49,8 @@ class Engine:
     tolerant: bool = False
     # Copies of `forward` that may run at the same time.
     lanes: tuple[Forward, ...] = ()
+    # Makes a `Patcher` for a batch, where the network allows one.
+    patcher: Callable[[Tensor], Patcher] | None = None
     # Set where `forward` is a faster, less exact copy.
     original: "Engine | None" = None
 
@@ -56,7 +59,7 @@ class Engine:
         return self.original or self
 
     def through(self, forward: Forward, noise: float = 0.0) -> "Engine":
-        return replace(self, forward=forward, noise=noise, original=None, lanes=())
+        return replace(self, forward=forward, noise=noise, original=None, lanes=(), patcher=None)
 
     def outputs(self, points: Tensor) -> Tensor:
         """One pass, just as the model answers."""
@@ -67,6 +70,15 @@ class Engine:
 
     def logits(self, points: Tensor) -> Tensor:
         return _mean([_finite(self.outputs(points)) for _ in range(self.repeats)])
+
+    def patched_logits(self, points: Tensor, change: Patch, patcher: Patcher | None) -> Tensor:
+        """Logits of the points with one window replaced. A patcher must hold their activations."""
+        if patcher:
+            self.meter.forward += len(points)
+            return _finite(patcher.logits(change))
+        (window, patch), changed = change, points.clone()
+        window.of(changed).copy_(patch)
+        return self.logits(changed)
 
     def raw_gradient(self, points: Tensor, objective: Objective) -> tuple[Tensor, Tensor, Tensor]:
         """Logits, the objective's value and its input gradient, which is zero where the model gives none."""

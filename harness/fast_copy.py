@@ -2,14 +2,15 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.fx.experimental.optimization import fuse
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
@@ -20,6 +21,7 @@ from harness.frozen_layers import speed_up_gradients
 from harness.hardware import fast_dtype
 from harness.lanes import LANES, lanes_pay
 from harness.objectives import margin
+from harness.patching import Patcher, Window
 from harness.rows import TINY, per_row
 from harness.subject import as_logits
 
@@ -29,6 +31,7 @@ LOW_PRECISION_FLOPS = 1e6
 COMPILE_FLOPS = {"cpu": 3e14, "cuda": 3e16}
 GRAPH_PASSES = 2e5
 LANE_PASSES = 1000  # per example; a short search has too many small batches, where threads only contend
+PATCH_FLOPS = 1e6  # per image; below it, cutting windows out costs more than it saves
 CPU_ACTIVATIONS = 1.2e7  # values per batch: about what a last-level cache holds
 MIN_COSINE = 0.9
 
@@ -81,7 +84,16 @@ class _Float32(_Whole):
             return self.model(images.float())
 
 
-def _copy(model: nn.Module, device: torch.device, dtype: torch.dtype, rewrite: bool) -> Forward:
+class _Tracer(fx.Tracer):
+    def is_leaf_module(self, module: nn.Module, name: str) -> bool:
+        return isinstance(module, _Float32) or super().is_leaf_module(module, name)
+
+
+def _precision(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    return torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
+
+
+def _frozen(model: nn.Module, dtype: torch.dtype, rewrite: bool) -> nn.Module:
     net: nn.Module = copy.deepcopy(_Whole(model)).eval().requires_grad_(False)
     if rewrite and any(isinstance(layer, nn.BatchNorm2d) for layer in net.modules()):
         with suppress(Exception), warnings.catch_warnings(action="ignore"):  # not every model can be traced
@@ -92,11 +104,16 @@ def _copy(model: nn.Module, device: torch.device, dtype: torch.dtype, rewrite: b
         net.set_submodule(last, _Float32(layers.pop(last)))
     for layer in layers.values():
         layer.to(dtype=dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return net
+
+
+def _copy(model: nn.Module, device: torch.device, dtype: torch.dtype, rewrite: bool) -> Forward:
+    net = _frozen(model, dtype, rewrite)
     if rewrite and device.type == "cpu":
         speed_up_gradients(net)
 
     def forward(images: Tensor) -> Tensor:
-        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False):
+        with _precision(device, dtype):
             return as_logits(net(images))
 
     return _with_scaled_gradients(forward) if dtype == torch.float16 else forward
@@ -123,11 +140,25 @@ def _with_scaled_gradients(forward: Forward) -> Forward:
     return scaled
 
 
-def _candidates(model: nn.Module, device: torch.device, cost: Cost) -> Iterator[Callable[[], Forward]]:
-    dtype = fast_dtype(device) if cost.flops >= LOW_PRECISION_FLOPS else torch.float32
-    for precision in dict.fromkeys((dtype, torch.float32)):
-        for rewrite in True, False:
-            yield partial(_copy, model, device, precision, rewrite)
+def _patcher(
+    model: nn.Module, dtype: torch.dtype, engine: Engine, images: Tensor
+) -> Callable[[Tensor], Patcher] | None:
+    """Only if it agrees with the engine while windows change in both corners and between them."""
+    with suppress(Exception), warnings.catch_warnings(action="ignore"):  # not every model can be traced
+        net = _frozen(model, dtype, rewrite=True)
+        start = partial(Patcher, fx.GraphModule(net, _Tracer().trace(net)), partial(_precision, images.device, dtype))
+        patcher, images = start(images), images.clone()
+        for place in 0, 0.4, 1:
+            starts = (round(place * (side - side // 4)) for side in images.shape[2:])
+            window = Window(*(range(at, at + side // 4) for at, side in zip(starts, images.shape[2:], strict=True)))
+            window.of(images).neg_().add_(1)
+            if not torch.allclose(
+                patcher.logits((window, window.of(images))), engine.logits(images), 1e-4, 2 * engine.noise
+            ):
+                return None
+            patcher.keep(torch.arange(len(images)))
+        return start if len(patcher.maps) > 1 else None
+    return None
 
 
 def fast_engine(
@@ -139,7 +170,9 @@ def fast_engine(
         return margin(logits, labels)
 
     _, true_margin, true_gradient = exact.gradient(images, lead)
-    for build in _candidates(model, images.device, cost):
+    fastest = fast_dtype(images.device) if cost.flops >= LOW_PRECISION_FLOPS else torch.float32
+    for dtype, rewrite in product(dict.fromkeys((fastest, torch.float32)), (True, False)):
+        build = partial(_copy, model, images.device, dtype, rewrite)
         try:
             engine = replace(exact.through(build()), tolerant=False)
             _, fast_margin, gradient = engine.gradient(images, lead)
@@ -152,6 +185,9 @@ def fast_engine(
     else:
         return exact
 
+    engine = replace(engine, noise=exact.noise + 2 * error, original=exact)
+    if images.device.type == "cpu" and passes_each >= LANE_PASSES and cost.flops >= PATCH_FLOPS:
+        engine = replace(engine, patcher=_patcher(model, dtype, engine, images))
     forward, size, passes = engine.forward, exact.meter.batch_size, examples * passes_each
     if cost.flops * passes >= COMPILE_FLOPS.get(images.device.type, float("inf")):
         forward = FixedShapes(forward, compiled, [size])
@@ -160,4 +196,4 @@ def fast_engine(
         engine = replace(engine, lanes=(forward, *(build() for _ in range(LANES - 1))))
     if images.is_cuda and passes >= GRAPH_PASSES:
         forward = FixedShapes(forward, graphed, [1 << power for power in range(size.bit_length())])
-    return replace(engine, forward=forward, noise=exact.noise + 2 * error, original=exact)
+    return replace(engine, forward=forward)

@@ -16,12 +16,12 @@ from harness.attacks.task import Attempt, Best, Task
 from harness.ball import Ball, L1Ball, LinfBall
 from harness.engine import Engine
 from harness.objectives import margin
+from harness.patching import Patch, Window
 from harness.rows import TINY, choose, peak
 
 HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 QUERIES_PER_ROUND = 50  # between rounds, the host drops the examples that have fallen
-
-Window = tuple[slice, slice, slice, slice]
+FIRST_SMALL_WINDOW = 200
 
 
 def side(query: int, height: int, width: int) -> int:
@@ -30,7 +30,7 @@ def side(query: int, height: int, width: int) -> int:
 
 def _window(images: Tensor, size: int, random: Random) -> Window:
     top, left = (random.randint(0, extent - size) for extent in images.shape[2:])
-    return slice(None), slice(None), slice(top, top + size), slice(left, left + size)
+    return Window(range(top, top + size), range(left, left + size))
 
 
 @cache
@@ -55,15 +55,12 @@ def _stripes(task: Task, random: Random) -> Tensor:
     return ball.project(ball.center + ball.radius * task.draws.signs(ball.center.shape[1], 1, ball.center.shape[3]))
 
 
-def _flip_window(ball: Ball, points: Tensor, signs: Tensor, size: int, random: Random) -> Tensor:
+def _flip_window(ball: Ball, points: Tensor, signs: Tensor, size: int, random: Random) -> Patch:
     window = _window(points, min(max(size, 1), *points.shape[2:]), random)
-    center, move = ball.center[window], ball.radius * signs
+    center, move = window.of(ball.center), ball.radius * signs
     patch = (center + move).clamp_(0, 1)
     # A query that would change nothing takes the opposite signs instead.
-    patch = choose(peak(patch - points[window]) == 0, (center - move).clamp_(0, 1), patch)
-    proposal = points.clone()
-    proposal[window] = patch
-    return proposal
+    return window, choose(peak(patch - window.of(points)) == 0, (center - move).clamp_(0, 1), patch)
 
 
 def _to_surface(ball: Ball, delta: Tensor) -> Tensor:
@@ -87,7 +84,7 @@ def _tiles(task: Task, random: Random) -> Tensor:
     return _to_surface(ball, delta)
 
 
-def _move_mass(ball: Ball, points: Tensor, signs: Tensor, size: int, random: Random) -> Tensor:
+def _move_mass(ball: Ball, points: Tensor, signs: Tensor, size: int, random: Random) -> Patch:
     """Empty one window, and spend what it held on another."""
     order = 1 if isinstance(ball, L1Ball) else 2
     size, channels = min(max(size, 3) | 1, *points.shape[2:]), points.shape[1]
@@ -98,14 +95,14 @@ def _move_mass(ball: Ball, points: Tensor, signs: Tensor, size: int, random: Ran
 
     delta = points - ball.center
     unused = (ball.radius**order - ball.size(delta) ** order).relu()
-    patch = delta[filled] / (mass(delta[filled]) ** (1 / order) + TINY)
+    patch = filled.of(delta) / (mass(filled.of(delta)) ** (1 / order) + TINY)
     patch += signs * _dipole(size, 4 // order, random.random() < 0.5, delta.device)
-    freed = mass(delta[emptied])
-    delta[emptied] = 0
-    freed += mass(delta[filled])
+    freed = mass(emptied.of(delta))
+    emptied.of(delta).zero_()
+    freed += mass(filled.of(delta))
     budget = unused + channels * freed if order == 1 else unused / channels + freed
-    delta[filled] = patch * (budget / (mass(patch) + TINY)) ** (1 / order)
-    return _to_surface(ball, delta)
+    filled.of(delta).copy_(patch * (budget / (mass(patch) + TINY)) ** (1 / order))
+    return Window.whole(points), _to_surface(ball, delta)
 
 
 def square(queries: int = 5000) -> Attempt:
@@ -119,15 +116,20 @@ def square(queries: int = 5000) -> Attempt:
             rows = (best.scores >= -engine.noise).nonzero().flatten()
             if not len(rows):
                 break
-            active, current = task[rows], Best(best.points[rows])
-            current.scores = best.scores[rows]
+            active, points, scores = task[rows], best.points[rows], best.scores[rows]
             signs = active.draws.fork(first).signs(QUERIES_PER_ROUND, channels, 1, 1)
+            local = propose is _flip_window and first >= FIRST_SMALL_WINDOW
+            patcher = engine.patcher(points) if engine.patcher and local else None
             for query in range(first, min(first + QUERIES_PER_ROUND, queries)):
-                proposal = propose(
-                    active.ball, current.points, signs[:, query - first], side(query, height, width), random
+                window, patch = propose(
+                    active.ball, points, signs[:, query - first], side(query, height, width), random
                 )
-                current.offer(proposal, margin(engine.logits(proposal), active.labels))
-            best.merge(rows, current.points, current.scores)
+                tried = margin(engine.patched_logits(points, (window, patch), patcher), active.labels)
+                better, scores = tried < scores, torch.minimum(tried, scores)
+                window.of(points).copy_(choose(better, patch, window.of(points)))
+                if patcher:
+                    patcher.keep(better.nonzero().flatten())
+            best.merge(rows, points, scores)
         return best
 
     return attempt
