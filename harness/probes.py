@@ -13,6 +13,7 @@ from harness.unmasking import straight_through
 REPEATS = 12  # a coin tossed once per batch escapes notice 1 time in 2,000
 UNDERFLOW_MARGIN = 87.0  # exp(-87) is the least normal float32
 NUDGE = 0.5 / 255  # each way, so that 8-bit rounding shows
+NUDGED_VALUES = 3072  # moving more at once takes a healthy network out of its linear range
 MAX_SLOPE_ERROR = 0.6
 MIN_AGREEMENT = 0.98
 
@@ -32,15 +33,17 @@ def are_probabilities(outputs: Tensor) -> bool:
 def slope_error(engine: Engine, task: Task, gradient: Tensor) -> float:
     """How wrongly gradients predict central differences along random directions: near 0 is right, 1 useless."""
     images, objective = task.ball.center, rival_lead(task.labels, task.rivals[:, 0])
+    share = min(NUDGED_VALUES / images[0].numel(), 1)
     predicted, measured = [], []
     for direction in range(2):
-        nudge = NUDGE * task.draws.fork("nudge", direction).signs(*images.shape[1:])
+        noise = task.draws.fork("nudge", direction).symmetric(*images.shape[1:])
+        nudge = NUDGE * noise.sign() * (noise.abs() < share)
         up, down = (images + nudge).clamp(0, 1), (images - nudge).clamp(0, 1)
         predicted.append(dot(gradient, up - down).flatten())
         measured.append(objective(engine.logits(up)) - objective(engine.logits(down)))
     expected, actual = torch.cat(predicted), torch.cat(measured)
     # An example's error is measured against its own slope, so that steep examples do not drown the rest.
-    scale = torch.maximum(2 * NUDGE * length(gradient).flatten().repeat(2), actual.abs()) + TINY
+    scale = torch.maximum(2 * NUDGE * share**0.5 * length(gradient).flatten().repeat(2), actual.abs()) + TINY
     return float(((actual - expected) / scale).square().mean().sqrt())
 
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 # A change to what a protocol runs raises its version, and versions never share a ranking.
-PROTOCOL_VERSIONS = {"adaptive": 1, "autoattack": 1, "reference": 1, "pgd": 1, "fgsm": 1, "replay": 1}
+PROTOCOL_VERSIONS = {"adaptive": 2, "autoattack": 1, "reference": 1, "pgd": 1, "fgsm": 1, "replay": 1}
 RECORD_FILE = "result.json"
 PERTURBATIONS_FILE = "perturbations.npz"
 MISCLASSIFIED = "misclassified"
@@ -153,6 +153,11 @@ class Record(Document):
         return identifying_facts(
             self.model.sha256, self.data.sha256, self.threat, self.protocol, self.protocol_version, self.seed
         )
+
+    @property
+    def known_protocol(self) -> bool:
+        """Whether this epsboard runs that version of the protocol, or a later and stronger one."""
+        return 1 <= self.protocol_version <= PROTOCOL_VERSIONS.get(self.protocol, 0)
 
     @property
     def clean_correct(self) -> NDArray[np.bool_]:

@@ -8,7 +8,7 @@ from torch import nn
 from harness.data import Data, as_data, data_of
 from harness.errors import InputError
 from harness.evaluation import evaluate
-from harness.record import PERTURBATIONS_FILE, PROTOCOL_VERSIONS, RECORD_FILE, Record
+from harness.record import PERTURBATIONS_FILE, RECORD_FILE, Record
 from harness.result import Result, load_perturbations
 from leaderboard.regression import Limits, Report, compare
 
@@ -17,9 +17,9 @@ def read_baseline(folder: Path) -> Record:
     if not (folder / RECORD_FILE).is_file():
         raise InputError(f"{folder} holds no {RECORD_FILE}; make a baseline with `epsboard evaluate --out {folder}`")
     baseline = Record.read(folder / RECORD_FILE)
-    if baseline.protocol_version != PROTOCOL_VERSIONS.get(baseline.protocol):
+    if not baseline.known_protocol:
         raise InputError(
-            f"{folder} was measured by version {baseline.protocol_version} of {baseline.protocol}; measure it again"
+            f"{folder} was measured by version {baseline.protocol_version} of {baseline.protocol}; upgrade epsboard"
         )
     return baseline
 

@@ -14,6 +14,7 @@ from harness.data import Data, load_data
 from harness.errors import InputError
 from harness.hardware import best_device
 from harness.progress import console
+from harness.record import PROTOCOL_VERSIONS
 from leaderboard.entry import BOARD_PROTOCOLS, ENTRY_FILE, Details, Entry, Scored
 from leaderboard.published import table_1
 from leaderboard.submission import add_entry, portable
@@ -169,7 +170,8 @@ class Reproduction:
         stored, files = portable(spec, loaded.weights, None, limit=math.inf)
         entry = Entry(model=stored, evaluations=PROTOCOLS, **facts)
         earlier = Scored.read(self.results / entry.name) if (self.results / entry.name / ENTRY_FILE).exists() else None
-        if earlier and earlier.entry.model == stored and earlier.main.data.sha256 == test.sha256:
+        outdated = earlier and self.overwrite and earlier.main.protocol_version < PROTOCOL_VERSIONS["adaptive"]
+        if earlier and not outdated and earlier.entry.model == stored and earlier.main.data.sha256 == test.sha256:
             scored = earlier
         else:
             scored = add_entry(

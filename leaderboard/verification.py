@@ -10,7 +10,7 @@ from torch import nn
 from harness.data import Data, data_of
 from harness.errors import InputError
 from harness.evaluation import evaluate
-from harness.record import PERTURBATIONS_FILE, PROTOCOL_VERSIONS, Record
+from harness.record import PERTURBATIONS_FILE, Record
 from harness.result import load_perturbations
 from leaderboard.entry import Scored
 from leaderboard.profiles import curve
@@ -63,8 +63,8 @@ def _findings(scored: Scored, model: nn.Module, data: Data, seed: int) -> Iterat
                 yield f"its profile states {accuracy:.2%} at eps {eps:g}, but a fresh attack leaves {found[eps]:.2%}"
 
     for name, record in scored.records.items():
-        if record.protocol_version != PROTOCOL_VERSIONS.get(record.protocol):
-            yield f"{name}: version {record.protocol_version} is not the protocol that this epsboard runs"
+        if not record.known_protocol:
+            yield f"{name}: version {record.protocol_version} of this protocol is unknown to this epsboard"
         path = scored.folder / name / PERTURBATIONS_FILE
         if not path.exists() and not scored.entry.scale:
             yield f"{name}: {PERTURBATIONS_FILE} is missing"

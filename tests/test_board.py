@@ -262,6 +262,13 @@ def test_the_gate(cli, options, trained):
     assert "replay" in Record.read(Path("base/result.json")).broken_by
 
 
+@pytest.mark.parametrize(("version", "statuses"), [(1, (0, 0)), (99, (2, 1))])
+def test_earlier_protocol_versions_still_gate_and_verify(cli, entry, version, statuses):
+    edit(entry / "adaptive/result.json", lambda record: record.update(protocol_version=version))
+    gate = cli("check", "demo", "--weights", "w.bin", "--baseline", entry / "adaptive")
+    assert (gate.status, cli("verify", entry).status) == statuses
+
+
 def test_the_pytest_assertion(trained, digits):
     evaluate(zoo.load(trained("fast")), digits, eps=0.15, out="base")
     assert_no_regression(zoo.load(trained("fast")), "base")

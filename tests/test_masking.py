@@ -25,6 +25,16 @@ def test_masked_models_are_flagged_and_gain_nothing(subject, mask):
     assert masked.record.robust.sum() <= honest.record.robust.sum() + (mask == "noise")
 
 
+@pytest.mark.parametrize(("mask", "flags"), [({}, []), (MASKS["ripples"], ["misleading-gradient"])])
+def test_large_images_are_flagged_only_when_masked(mask, flags):
+    """A smooth model that turns within the length of a nudge to every pixel, but not of one to a few."""
+    torch.manual_seed(0)
+    images, mix = torch.rand(24, 3, 224, 224), nn.Linear(3 * 224 * 224, 16)
+    turning = Masked(nn.Sequential(nn.Flatten(), mix), after=lambda z: (2500 * z).sin())
+    model = Masked(nn.Sequential(turning, nn.Linear(16, 4)), **mask)
+    assert evaluate(model, images, model(images).argmax(1), eps=1e-6, protocol="fgsm").flags == flags
+
+
 def test_masking_on_a_few_examples_only_is_found():
     model, images, labels = linear(n=96)
     exact = exactly_robust(model, images, labels, "Linf", 0.01)

@@ -17,7 +17,7 @@ from harness.attacks.apgd import apgd
 from harness.attacks.task import Best, Task
 from harness.ball import L1Ball
 from harness.engine import Engine
-from harness.objectives import ANY_CLASS, gap, margin, pick, rival_lead, without
+from harness.objectives import ANY_CLASS, dlr, gap, margin, pick, rival_lead, without
 from harness.rows import TINY, dot, total
 
 CLEAN_RIVALS = 9
@@ -34,17 +34,18 @@ class Round:
     slack: float = math.inf
     trend: float = 0.0
     step_size: float = 2.0  # the first step, in radii; the rest decay along a cosine
-    method: Literal["sweep", "continue", "restart", "apgd", "float32"] = "continue"
+    method: Literal["sweep", "continue", "restart", "apgd", "dlr", "float32"] = "continue"
 
 
 OPENING = Round(2, step_size=1.5)
 ROUNDS = (
     Round(1, method="sweep"),
     Round(3, slack=0.5, trend=0.6),
-    Round(8, slack=0.06, trend=1.0, step_size=1.0),
-    Round(25, slack=0.03, trend=1.0, method="restart"),
+    Round(8, slack=0.1, trend=1.0, step_size=1.0),
+    Round(25, slack=0.07, trend=1.0, method="restart"),
+    # Another loss has other optima, which restarts on the lead seldom find.
+    Round(100, slack=0.03, trend=1.0, method="dlr"),
     Round(50, slack=0.015, trend=1.0, method="restart"),
-    Round(100, slack=0.006, trend=1.0, method="apgd"),
     Round(40, slack=0.004, trend=0.5, step_size=0.3, method="float32"),
 )
 # In L1, runs from different starts end far apart, so pairs get more slack and more restarts.
@@ -126,8 +127,8 @@ class Pairs:
             corner.scores = gap(task.labels, targets)(engine.logits(corner.points))
             self.promises[rows, columns] = dot(gradient, corner.points - task.ball.center).flatten()
             return corner
-        if round_.method == "apgd":
-            return apgd(rival_lead, round_.steps)(engine, task, targets)
+        if round_.method in ("apgd", "dlr"):
+            return apgd(dlr if round_.method == "dlr" else rival_lead, round_.steps)(engine, task, targets)
         if round_.method == "restart":
             start = task.ball.sample(task.draws)
         else:
@@ -147,7 +148,7 @@ def _rounds(task: Task, width: int, effort: int) -> Iterator[Round]:
     factor = 1 if sparse else spread(task.ball.center.shape[1:])
     for planned in SPARSE_ROUNDS if sparse else ROUNDS:
         slack, trend = planned.slack * width * factor, planned.trend * width
-        repeats = max(1, round(factor / effort)) if planned.method in ("restart", "apgd") else 1
+        repeats = max(1, round(factor / effort)) if planned.method in ("restart", "apgd", "dlr") else 1
         yield from [replace(planned, steps=planned.steps * effort, slack=slack, trend=trend)] * repeats
 
 
