@@ -41,7 +41,7 @@ def passes(recipe: Recipe, defense: Any) -> float:
     costs = {
         "plain": lambda: TRAIN,
         "pgd-at": lambda: pgd + TRAIN,
-        "trades": lambda: FORWARD + pgd + 2 * TRAIN,
+        "trades": lambda: (ATTACK if defense.start == "fgsm" else FORWARD) + pgd + 2 * TRAIN,
         "mart": lambda: pgd + 2 * TRAIN,
         "llr": lambda: ATTACK + pgd + 3 * TRAIN,
         "nuat": lambda: FORWARD / 2 + ATTACK + 2 * TRAIN,
@@ -86,7 +86,7 @@ class Pictures(Dataset):
 
 def usual_loop(recipe: Recipe, data: Data, weight_gradients: bool) -> float:
     """Tutorials call backward() in the attack, which also computes weight gradients; libraries call autograd.grad."""
-    model: nn.Module = architectures.build(recipe.architecture, data.shape, 10).to(DEVICE)
+    model: nn.Module = architectures.build(recipe.architecture, data.shape, 10, recipe.activation).to(DEVICE)
     optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9, weight_decay=5e-4)
 
     def step(batch: list[Tensor]) -> None:

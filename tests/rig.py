@@ -101,3 +101,7 @@ def ce(logits, labels):
 
 def kl(p, q):
     return (p * (p / q).log()).sum(1)
+
+
+def on(r, adversarial):
+    return ce(r.net(adversarial), r.y).mean()

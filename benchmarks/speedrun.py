@@ -1,0 +1,37 @@
+"""What each part of `speedrun-short` contributes: the recipe with one part taken out, attacked on validation data."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import zoo
+from benchmarks.cases import TRAIN_IMAGES
+from benchmarks.report import Table
+from harness import evaluate
+from harness.data import Data, load_data
+from harness.hardware import best_device
+from zoo.training import split
+
+WITHOUT: dict[str, dict[str, Any]] = {
+    "nothing": {},
+    "focus": {"focus": 0},
+    "noise": {"noise": 0},
+    "Muon": {"optimizer": "sgd", "lr": 0.3},
+    "SiLU": {"activation": "relu"},
+}
+
+
+def measure(name: str, scale: str, data: Data, settings: dict[str, Any], folder: Path) -> list[str]:
+    card = zoo.train(name, scale, data, folder, settings={"validation": 2000} | settings, overwrite=True)
+    result = evaluate(zoo.load(folder).to(best_device()), split(data, card.recipe).validation, eps=card.recipe.eps)
+    return [f"{card.train_seconds:.0f}", f"{100 * result.clean_accuracy:.1f}", f"{100 * result.robust_accuracy:.1f}"]
+
+
+def main(scale: str = "cpu") -> None:
+    data, table = load_data(TRAIN_IMAGES, "train"), Table("Without", "Seconds", "Clean", "Robust")
+    for part, settings in WITHOUT.items():
+        table.row(part, *measure("speedrun-short", scale, data, settings, Path("runs/speedrun", scale, part)))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
