@@ -28,14 +28,24 @@ BETAS = 0.5, 1.5, 6, 18
 # Shares of the Linf, L2 and L1 models.
 SOUPS = (1, 0, 0), (0.75, 0, 0.25), (0.5, 0, 0.5), (0.25, 0, 0.75), (0, 0, 1), (0.6, 0.2, 0.2), (0.5, 0.5, 0), (0, 1, 0)
 # By topic and scale. A small network overfits only on a subset, and collapses only at a large radius under Muon.
-_COLLAPSING = {"eps": "16/255", "optimizer": "muon", "lr": 0.025, "crop": 0, "batch_size": 128}
+# Both phenomena were reported for ReLU networks.
+_RELU = {"architecture": "small", "activation": "relu", "validation": 500}
+_COLLAPSING = _RELU | {"eps": "16/255", "lr": 0.025, "schedule": [[0, 0], [0.3, 1], [1, 0]], "batch_size": 128}
+_OVERFITTING = {
+    "optimizer": "sgd",
+    "lr": 0.05,
+    "batch_size": 64,
+    "crop": 1,
+    "attack_steps": 4,
+    "attack_step_size": 0.45,
+}
 SETTINGS: dict[tuple[str, str], methods.Settings] = {
     ("masking", "demo"): {"architecture": "small", "eps": 0.25},
     ("masking", "cpu"): _COLLAPSING | {"epochs": 24, "epoch_size": 10_240},
     ("overfitting", "demo"): {"train_size": 200, "epochs": 200},
-    ("overfitting", "cpu"): {"train_size": 2500, "epochs": 80, "batch_size": 64, "lr": 0.05},
+    ("overfitting", "cpu"): _RELU | _OVERFITTING | {"train_size": 2500, "epochs": 80},
     ("overfitting", "gpu"): {"epochs": 200},
-    ("tradeoff", "cpu"): {"epochs": 10},
+    ("tradeoff", "cpu"): {"epochs": 3},
 }
 
 

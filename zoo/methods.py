@@ -58,18 +58,20 @@ _REBUFFI = dict(
 )
 _AVERAGED = dict(defense="trades", averaging=0.995)
 _GENERATED = dict(_AVERAGED, pool_share=0.7, label_smoothing=0.1, labeller="plain")
-# A KL attack spends its first step on finding a direction, so a few steps must be long ones.
-_KL_ATTACK = dict(attack_step_size=0.75, weight_decay=1e-3)
+# From noise, a KL attack spends its first step on finding a direction.
+_KL_ATTACK = dict(start="fgsm", attack_steps=1, attack_step_size=1.25)
+_SMALL_POOL = dict(_KL_ATTACK, pool_share=0.01)
 _SINGLE_STEP = dict(attack_statistics="batch")
 _SPEEDRUN = dict(defense="speedrun", optimizer="muon", lr=0.1, schedule=peak_at(0.1), stop_on_collapse=True)
-_CERTIFIED = dict(optimizer="adam", weight_decay=0, select="last", certify=True, mixed_precision=False)
+_CERTIFIED = dict(
+    activation="relu", optimizer="adam", weight_decay=0, select="last", certify=True, mixed_precision=False
+)
 _FINE_TUNED = dict(defense="pgd-at", start_from="pgd-at", select="last")
 
 
 def _mixed(title: str, mix: str, **always: Any) -> Method:
-    return _method(
-        title, DATA, "Rebuffi et al., 2021", dict(_AVERAGED, mix=mix, **always), cpu=_KL_ATTACK, paper=_REBUFFI
-    )
+    cpu = {} if always.get("attack_labels") else _KL_ATTACK
+    return _method(title, DATA, "Rebuffi et al., 2021", dict(_AVERAGED, mix=mix, **always), cpu=cpu, paper=_REBUFFI)
 
 
 def _fine_tuned(norm: str, eps: float | str, digits_eps: float) -> Method:
@@ -98,7 +100,7 @@ METHODS: dict[str, Method] = {
         "Rice et al., 2020",
         dict(defense="pgd-at", schedule=drops_at(200, 100, 150), select="best"),
         demo=dict(lr=0.03),
-        cpu=dict(lr=0.1),
+        cpu=dict(lr=0.06),
         gpu=dict(lr=0.1),
         paper=dict(attack_statistics="batch"),
     ),
@@ -116,7 +118,6 @@ METHODS: dict[str, Method] = {
         "Wang et al., 2020",
         dict(defense="mart"),
         demo=dict(lr=0.03),
-        cpu=dict(lr=0.15),
         gpu=dict(lr=0.1),
         paper=dict(
             _EPS_031,
@@ -134,7 +135,7 @@ METHODS: dict[str, Method] = {
         dict(defense="llr"),
         0.6,
         demo=dict(lr=0.02, epochs=30),
-        cpu=dict(lr=0.05, epochs=12),
+        cpu=dict(lr=0.06, epochs=3),
         gpu=dict(lr=0.1),
         paper=dict(
             architecture="wrn-28-8",
@@ -152,7 +153,7 @@ METHODS: dict[str, Method] = {
         REGULARIZATION,
         "Sriramanan et al., 2021",
         dict(defense="nuat", batch_size=64),
-        cpu=dict(lr=0.2, batch_size=256, weight=7.0),
+        cpu=dict(batch_size=256, weight=7.0),
         gpu=dict(lr=0.1),
         paper=dict(
             architecture="resnet18",
@@ -173,7 +174,7 @@ METHODS: dict[str, Method] = {
         "Cui et al., 2023",
         dict(defense="ikl", averaging=0.995),
         demo=dict(lr=0.02),
-        cpu=dict(lr=0.15, epochs=18),
+        cpu=dict(epochs=3, attack_step_size=1.25, ramp=0.2),
         paper=dict(
             architecture="wrn-34-10",
             lr=0.2,
@@ -196,7 +197,7 @@ METHODS: dict[str, Method] = {
         ENSEMBLES,
         "Liu et al., 2023",
         dict(defense="cat"),
-        cpu=dict(epochs=12),
+        cpu=dict(epochs=3, attack_step_size=1.25),
         demo=dict(lr=0.15),
         paper=dict(architecture="resnet18"),
     ),
@@ -226,19 +227,14 @@ METHODS: dict[str, Method] = {
     "mixup-wa": _mixed("MixUp with weight averaging", "mixup", attack_labels=True),
     "cutout-wa": _mixed("Cutout with weight averaging", "cutout"),
     "ddpm-data": _method(
-        "DDPM data",
-        DATA,
-        "Gowal et al., 2021",
-        dict(_GENERATED, generator="ddpm"),
-        cpu=dict(_KL_ATTACK, pool_share=0.05),
-        paper=_REBUFFI,
+        "DDPM data", DATA, "Gowal et al., 2021", dict(_GENERATED, generator="ddpm"), cpu=_SMALL_POOL, paper=_REBUFFI
     ),
     "edm-data": _method(
         "EDM data",
         DATA,
         "Wang et al., 2023",
         dict(_GENERATED, generator="edm", beta=5.0, start="uniform"),
-        cpu=dict(_KL_ATTACK, pool_share=0.05),
+        cpu=_SMALL_POOL,
         paper=dict(_REBUFFI, batch_size=512, lr=0.2, attack_adam=0, decay_norms=False),
     ),
     "free": _method(
@@ -249,7 +245,7 @@ METHODS: dict[str, Method] = {
         0.4,
         short=dict(replays=4),
         demo=dict(lr=0.03),
-        cpu=dict(lr=0.1),
+        cpu=dict(lr=0.05),
         gpu=dict(replays=8, lr=0.04),
         paper=dict(_MADRY, epochs=26),
     ),
@@ -269,7 +265,7 @@ METHODS: dict[str, Method] = {
         0.5,
         short=dict(passes=3, inner_steps=3),
         demo=dict(lr=0.02, epochs=30),
-        cpu=dict(lr=0.1),
+        cpu=dict(lr=0.07, alpha=0.3),
         gpu=dict(lr=0.06),
         paper=dict(batch_size=256, epochs=36, lr=0.04, schedule=drops_at(36, 30, 34)),
     ),
@@ -282,7 +278,7 @@ METHODS: dict[str, Method] = {
         "",
         dict(_SPEEDRUN, averaging=0.995),
         demo=dict(lr=0.05),
-        cpu=dict(epochs=50),
+        cpu=dict(epochs=8),
         gpu=dict(epochs=60, batch_size=512),
     ),
     "speedrun-short": _method(
@@ -300,6 +296,7 @@ METHODS: dict[str, Method] = {
         OTHER,
         "Xie et al., 2020",
         dict(defense="pgd-at", activation="silu"),
+        cpu=dict(activation="gelu"),  # the scale's own is SiLU
         paper=dict(epochs=110, schedule=drops_at(110, 100, 105)),
     ),
     "adaptive-eps": _method(
@@ -325,7 +322,6 @@ METHODS: dict[str, Method] = {
         0.5,
         short=dict(attacks=3),
         demo=dict(epochs=20),
-        cpu=dict(epochs=12),
         paper=dict(architecture="resnet18", eps=0.031, attack_steps=7, attack_step_size=0.008 / 0.031),
     ),
     "ibp": _method(
@@ -335,7 +331,7 @@ METHODS: dict[str, Method] = {
         dict(_CERTIFIED, defense="ibp"),
         short=dict(lr=5e-3),
         demo=dict(epochs=80),
-        cpu=dict(epochs=20),
+        cpu=dict(schedule=peak_at(0.3)),
         gpu=dict(architecture="cnn7", lr=1e-3),
         paper=dict(architecture="cnn7", epochs=3200, lr=1e-3, schedule=drops_at(3200, 2600, 3040)),
     ),
@@ -346,7 +342,7 @@ METHODS: dict[str, Method] = {
         dict(_CERTIFIED, defense="fast-ibp", clip=10),
         short=dict(lr=5e-3),
         demo=dict(epochs=80),
-        cpu=dict(epochs=20),
+        cpu=dict(schedule=peak_at(0.3)),
         gpu=dict(architecture="cnn7", lr=1e-3),
         paper=dict(architecture="cnn7", epochs=160, lr=5e-4, schedule=drops_at(160, 120, 140, by=0.2), warmup=1 / 160),
     ),

@@ -148,7 +148,7 @@ def _rounds(task: Task, width: int, effort: int) -> Iterator[Round]:
     factor = 1 if sparse else spread(task.ball.center.shape[1:])
     for planned in SPARSE_ROUNDS if sparse else ROUNDS:
         slack, trend = planned.slack * width * factor, planned.trend * width
-        repeats = max(1, round(factor / effort)) if planned.method in ("restart", "apgd", "dlr") else 1
+        repeats = max(1, round(factor / effort)) if planned.method == "restart" else 1
         yield from [replace(planned, steps=planned.steps * effort, slack=slack, trend=trend)] * repeats
 
 

@@ -22,6 +22,7 @@ ACTIVATIONS: dict[str, Activation] = {
 ARCHITECTURES: dict[str, Callable[[Shape, int, Activation], nn.Module]] = {
     "demo": convnets.demo,
     "small": convnets.small,
+    "slim": convnets.slim,
     "cnn7": convnets.cnn7,
     "resnet18": resnets.resnet18,
     "preact-resnet18": resnets.preact_resnet18,

@@ -41,6 +41,14 @@ def small(shape: Shape, classes: int, activation: Activation) -> nn.Module:
     return nn.Sequential(Normalize([0.47], [0.25]), *_units(shape[0], plan, activation), nn.Flatten(), head)
 
 
+def slim(shape: Shape, classes: int, activation: Activation) -> nn.Module:
+    """0.3M parameters for under a third of `small`'s arithmetic: every layer halves the image."""
+    stem = nn.Conv2d(shape[0], 16, 4, 2, 1, bias=False), nn.BatchNorm2d(16), activation()
+    body = _units(16, [(48, 2), (96, 2), (256, 2)], activation)
+    head = nn.Linear(_features((16, shape[1] // 2, shape[2] // 2), 256, 3), classes)
+    return nn.Sequential(Normalize([0.47], [0.25]), *stem, *body, nn.Flatten(), head)
+
+
 def cnn7(shape: Shape, classes: int, activation: Activation) -> nn.Module:
     """The network of Shi et al. (2021) for certified training."""
     plan = [(64, 1), (64, 1), (128, 2), (128, 1), (128, 1)]

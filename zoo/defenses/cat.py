@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from harness.objectives import cross_entropy, kl
 from zoo.batches import Batch
-from zoo.defense import Defense, near
+from zoo.defense import Defense
 from zoo.defenses.trades import trades_attack, trades_loss
 from zoo.network import Network
 
@@ -24,7 +24,7 @@ class Cat(Defense):
         self.peer = self.setup.new_network()
 
     def perturb(self, batch: Batch) -> Tensor:
-        u = trades_attack(self, self.net, batch, near(batch))
+        u = trades_attack(self, self.net, batch)
         v = self.attack(
             cross_entropy(batch.targets), batch.ball, batch.ball.sample(batch.draws), self.frozen(self.peer)
         )

@@ -10,11 +10,21 @@ from zoo.batches import Batch
 from zoo.defense import Defense, near
 from zoo.network import Network
 
+Start = Literal["near", "uniform", "fgsm"]
 
-def trades_attack(defense: Defense, net: Network, batch: Batch, start: Tensor) -> Tensor:
+
+def _noisy(batch: Batch, start: Start) -> Tensor:
+    return batch.ball.sample(batch.draws) if start == "uniform" else near(batch)
+
+
+def trades_attack(defense: Defense, net: Network, batch: Batch, start: Start = "near") -> Tensor:
     engine = defense.frozen(net)
-    clean = engine.logits(batch.images)
-    return defense.attack(lambda logits: kl(clean, logits), batch.ball, start, engine)
+    if start == "fgsm":  # half a step, from the pass that also gives the clean logits
+        clean, _, gradient = engine.gradient(batch.images, cross_entropy(batch.targets))
+        points = batch.ball.step(batch.images, gradient, 0.5)
+    else:
+        clean, points = engine.logits(batch.images), _noisy(batch, start)
+    return defense.attack(lambda logits: kl(clean, logits), batch.ball, points, engine)
 
 
 def trades_loss(clean: Tensor, perturbed: Tensor, targets: Tensor, beta: float) -> Tensor:
@@ -24,15 +34,14 @@ def trades_loss(clean: Tensor, perturbed: Tensor, targets: Tensor, beta: float) 
 class Trades(Defense):
     replayable = True
     beta: float = 6.0
-    start: Literal["near", "uniform"] = "near"
+    start: Start = "near"
     # Rebuffi et al. attack KL(mixed label || p(x')), which has cross-entropy's gradient.
     attack_labels: bool = False
 
     def perturb(self, batch: Batch) -> Tensor:
-        start = near(batch) if self.start == "near" else batch.ball.sample(batch.draws)
         if self.attack_labels:
-            return self.attack(cross_entropy(batch.targets), batch.ball, start)
-        return trades_attack(self, self.net, batch, start)
+            return self.attack(cross_entropy(batch.targets), batch.ball, _noisy(batch, self.start))
+        return trades_attack(self, self.net, batch, self.start)
 
     def loss(self, batch: Batch, adversarial: Tensor) -> Tensor:
         return trades_loss(self.net(batch.images), self.net(adversarial), batch.targets, self.beta)
