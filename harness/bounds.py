@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from harness.ball import LinfBall
 from harness.errors import InputError
-from harness.layers import Normalize
+from harness.layers import Normalize, has_hooks
 
 MONOTONE = (nn.ReLU, nn.Sigmoid, nn.Tanh, nn.Softplus, nn.MaxPool2d)
 # Linear maps with no negative coefficient, which act on the centre and the radius alike.
@@ -18,7 +18,7 @@ Statistics = Mapping[nn.Module, tuple[Tensor, Tensor]]
 
 
 def layers_of(model: nn.Module) -> Iterator[nn.Module]:
-    if model._forward_hooks or model._forward_pre_hooks:
+    if has_hooks(model):
         raise InputError("cannot certify a model that has hooks, which bounds cannot see into")
     if type(model).forward is nn.Sequential.forward:
         for child in model._modules.values():

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from harness.layers import has_hooks
+
 MAX_THIN_CHANNELS = 16
 
 
@@ -73,7 +75,7 @@ class ThinConv(_Frozen):
 
 def speed_up_gradients(net: nn.Module) -> None:
     for name, layer in list(net.named_modules()):
-        if layer._forward_hooks or layer._forward_pre_hooks:
+        if has_hooks(layer):
             continue
         if type(layer) is nn.BatchNorm2d and layer.running_var is not None and not layer.training:
             net.set_submodule(name, FrozenNorm(layer))

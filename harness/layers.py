@@ -1,4 +1,4 @@
-"""Layers that put preprocessing inside a model, so that eps stays in pixel units."""
+"""Preprocessing inside a model, so that eps stays in pixel units, and the test for hooks on a layer."""
 
 from collections.abc import Sequence
 
@@ -6,6 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from harness.errors import InputError
+
+
+def has_hooks(layer: nn.Module | None) -> bool:
+    """If so, it may compute anything, whatever its type."""
+    return layer is not None and bool(layer._forward_hooks or layer._forward_pre_hooks)
 
 
 class Normalize(nn.Module):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional as F
 
+from harness.layers import has_hooks
 from harness.subject import as_logits
 
 # Layers, functions and methods that treat each position by itself, by their names in lower case.
@@ -54,12 +55,8 @@ def _geometry(layer: Sliding) -> list[tuple[int, ...]]:
     return list(zip(*pairs, strict=True))
 
 
-def _hooked(layer: nn.Module | None) -> bool:
-    return layer is not None and bool(layer._forward_hooks or layer._forward_pre_hooks)
-
-
 def _slides(layer: nn.Module | None) -> TypeGuard[Sliding]:
-    if _hooked(layer):
+    if has_hooks(layer):
         return False
     if type(layer) is nn.Conv2d:
         return layer.padding_mode == "zeros" and layer.dilation == (1, 1) and isinstance(layer.padding, tuple)
@@ -131,7 +128,7 @@ class Patcher(fx.Interpreter):
         name = getattr(node.target, "__name__", str(node.target)) if layer is None else type(layer).__name__
         constants = (self.fetch_attr(str(n.target)) for n in node.all_input_nodes if n.op == "get_attr")
         uniform = all(constant.ndim <= 4 and math.prod(constant.shape[-2:]) == 1 for constant in constants)
-        return name.lower().replace("_", "") in POINTWISE and uniform and not _hooked(layer)
+        return name.lower().replace("_", "") in POINTWISE and uniform and not has_hooks(layer)
 
     def _is_local(self, node: fx.Node) -> bool:
         extents = {self.local.get(source) for source in self._sources(node)}
