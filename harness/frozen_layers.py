@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from harness.layers import has_hooks
 
 MAX_THIN_CHANNELS = 16
+MAX_PLANAR_CHANNELS = 4  # images keep their planar layout, in which per-channel arithmetic is fast
 
 
 class _OwnBackward(torch.autograd.Function):
@@ -62,15 +63,21 @@ class ThinConv(_Frozen):
         count, channels, height, width = shape
         stride, padding, size = self.layer.stride[0], int(self.layer.padding[0]), self.layer.kernel_size[0]
         weight = F.pixel_unshuffle(F.pad(self.layer.weight, (0, -size % stride) * 2), stride)
-        weight = weight.flip(2, 3).transpose(0, 1).to(gradient.dtype, memory_format=torch.channels_last)
+        # Output channels in the order (row phase, column phase, channel), so that whole runs of them move together.
+        weight = weight.flip(2, 3).unflatten(1, (channels, -1)).permute(2, 1, 0, 3, 4).flatten(0, 1)
+        weight = weight.to(gradient.dtype, memory_format=torch.channels_last)
         phases = F.conv2d(gradient, weight, padding=weight.shape[2] - 1)
         rows, columns = phases.shape[2] * stride, phases.shape[3] * stride
-        # Images keep their planar layout, in which per-channel arithmetic is fast.
-        layout = torch.contiguous_format if channels <= 4 else torch.channels_last
-        padded = torch.empty(count, channels, rows, columns, dtype=dtype, memory_format=layout)
-        for phase, values in enumerate(phases.unflatten(1, (channels, -1)).unbind(2)):
-            padded[:, :, phase // stride :: stride, phase % stride :: stride] = values
-        return F.pad(padded, (-padding, width + padding - columns, -padding, height + padding - rows))
+        if channels > MAX_PLANAR_CHANNELS:
+            interleaved = phases.permute(0, 2, 3, 1).unflatten(3, (stride, -1)).transpose(2, 3)
+            padded = interleaved.reshape(count, rows, columns, channels).permute(0, 3, 1, 2).to(dtype)
+        else:
+            padded = torch.empty(count, channels, rows, columns, dtype=dtype)
+            for phase, values in enumerate(phases.split(channels, 1)):
+                padded[:, :, phase // stride :: stride, phase % stride :: stride] = values
+        if rows < padding + height or columns < padding + width:  # the last pixels reach no output
+            padded = F.pad(padded, (0, stride, 0, stride))
+        return padded[:, :, padding : padding + height, padding : padding + width]
 
 
 def speed_up_gradients(net: nn.Module) -> None:
