@@ -10,7 +10,8 @@ from torch.nn import functional as F
 
 from harness.hardware import out_of_memory
 from harness.objectives import Objective
-from harness.patching import Patch, Patcher
+from harness.patching import Patcher
+from harness.windows import Patch
 
 Forward = Callable[[Tensor], Tensor]
 T = TypeVar("T")

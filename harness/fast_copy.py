@@ -21,9 +21,10 @@ from harness.frozen_layers import speed_up_gradients
 from harness.hardware import fast_dtype
 from harness.lanes import LANES, lanes_pay
 from harness.objectives import margin
-from harness.patching import Patcher, Window
+from harness.patching import Patcher
 from harness.rows import TINY, per_row
 from harness.subject import as_logits
+from harness.windows import Window
 
 # Below this many FLOPs per image, casting costs more than 16 bits save.
 LOW_PRECISION_FLOPS = 1e6

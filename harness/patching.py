@@ -1,66 +1,22 @@
 """Logits of images that differ from known ones inside one window, from only the activations that the window reaches."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
-from torch.nn import functional as F
+from torch import Tensor, fx
 
 from harness.layers import has_hooks
 from harness.subject import as_logits
+from harness.windows import FEW_POSITIONS, Patch, Sliding, Window, padded, reach, slide, slides
 
 # Layers, functions and methods that treat each position by itself, by their names in lower case.
 POINTWISE = frozenset(
     {"relu", "leakyrelu", "silu", "gelu", "elu", "softplus", "sigmoid", "tanh", "identity", "dropout", "batchnorm2d"}
     | {"add", "sub", "mul", "div", "truediv"}
 )
-FEW_POSITIONS = 6  # up to here, one matrix product is faster than a convolution
-
-
-class Window(NamedTuple):
-    rows: range
-    columns: range
-
-    @classmethod
-    def whole(cls, maps: Tensor) -> "Window":
-        return cls(*map(range, maps.shape[2:]))
-
-    @classmethod
-    def around(cls, windows: Iterable["Window"]) -> "Window":
-        return cls(
-            *(range(min(s.start for s in axis), max(s.stop for s in axis)) for axis in zip(*windows, strict=True))
-        )
-
-    def __and__(self, other: "Window") -> "Window":
-        return Window(*(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(self, other, strict=True)))
-
-    def of(self, maps: Tensor, origin: "Window | None" = None) -> Tensor:
-        """A view of this window, in maps that begin where `origin` does."""
-        top, left = (origin.rows.start, origin.columns.start) if origin else (0, 0)
-        return maps.narrow(2, self.rows.start - top, len(self.rows)).narrow(
-            3, self.columns.start - left, len(self.columns)
-        )
-
-
-Patch = tuple[Window, Tensor]
-Sliding = nn.Conv2d | nn.MaxPool2d
-
-
-def _geometry(layer: Sliding) -> list[tuple[int, ...]]:
-    """Kernel size, stride and padding, for each axis."""
-    pairs: Any = (v if isinstance(v, tuple) else (v, v) for v in (layer.kernel_size, layer.stride, layer.padding))
-    return list(zip(*pairs, strict=True))
-
-
-def _slides(layer: nn.Module | None) -> TypeGuard[Sliding]:
-    if has_hooks(layer):
-        return False
-    if type(layer) is nn.Conv2d:
-        return layer.padding_mode == "zeros" and layer.dilation == (1, 1) and isinstance(layer.padding, tuple)
-    return type(layer) is nn.MaxPool2d and layer.dilation == 1 and not layer.ceil_mode and not layer.return_indices
 
 
 class Patcher(fx.Interpreter):
@@ -102,7 +58,7 @@ class Patcher(fx.Interpreter):
         if node not in self.local:
             return self._on(node, {source: self._read(source, self.local[source]) for source in inputs})
         window = Window.around(self.patches[source][0] for source in inputs)
-        if _slides(layer := self.layers.get(node)):
+        if slides(layer := self.layers.get(node)):
             self.patches[node] = self._slide(node, layer, window)
         else:
             self.patches[node] = window, self._on(node, {source: self._read(source, window) for source in inputs})
@@ -132,9 +88,7 @@ class Patcher(fx.Interpreter):
 
     def _is_local(self, node: fx.Node) -> bool:
         extents = {self.local.get(source) for source in self._sources(node)}
-        return (
-            len(extents) == 1 and None not in extents and (_slides(self.layers.get(node)) or self._is_pointwise(node))
-        )
+        return len(extents) == 1 and None not in extents and (slides(self.layers.get(node)) or self._is_pointwise(node))
 
     def _read(self, node: fx.Node, window: Window) -> Tensor:
         changed, patch = self.patches[node]
@@ -146,32 +100,9 @@ class Patcher(fx.Interpreter):
         return values
 
     def _slide(self, node: fx.Node, layer: Sliding, changed: Window) -> Patch:
-        (source,), outputs, inputs = node.all_input_nodes, [], []
-        for span, extent, (size, stride, padding) in zip(changed, self.local[node], _geometry(layer), strict=True):
-            # A stride beyond the kernel's size may skip the change. One output is then computed all the same.
-            first = min(max((span.start + padding - size) // stride + 1, 0), extent.stop - 1)
-            last = max(min((span.stop - 1 + padding) // stride, extent.stop - 1), first)
-            outputs.append(range(first, last + 1))
-            inputs.append(range(first * stride - padding, last * stride - padding + size))
-        window = Window(*outputs)
-        few = len(window.rows) * len(window.columns) <= FEW_POSITIONS
-        if window == self.local[node] and not few:
-            return window, layer(self._read(source, self.local[source]))
-        inside = Window(*inputs) & self.local[source]
-        pads = [
-            pad
-            for all_, real in zip(inputs, inside, strict=True)
-            for pad in (all_.stop - real.stop, real.start - all_.start)
-        ]
-        values = self._read(source, inside)
-        if any(pads):
-            values = F.pad(values, pads[::-1], value=-math.inf if isinstance(layer, nn.MaxPool2d) else 0)
-        if isinstance(layer, nn.MaxPool2d):
-            return window, F.max_pool2d(values, layer.kernel_size, layer.stride)
-        if few and layer.groups == 1:
-            fields = values.unfold(2, layer.kernel_size[0], layer.stride[0]).unfold(
-                3, layer.kernel_size[1], layer.stride[1]
-            )
-            weight = layer.weight.permute(0, 2, 3, 1).flatten(1)
-            return window, F.linear(fields.permute(0, 2, 3, 4, 5, 1).flatten(3), weight, layer.bias).permute(0, 3, 1, 2)
-        return window, F.conv2d(values, layer.weight, layer.bias, layer.stride, groups=layer.groups)
+        (source,) = node.all_input_nodes
+        outputs, inputs = reach(layer, changed, self.local[node])
+        if outputs == self.local[node] and outputs.positions > FEW_POSITIONS:
+            return outputs, layer(self._read(source, self.local[source]))
+        inside = inputs & self.local[source]
+        return outputs, slide(layer, padded(layer, self._read(source, inside), inside, inputs), outputs)

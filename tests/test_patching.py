@@ -15,8 +15,9 @@ from harness.attacks.square import square
 from harness.attacks.task import each_target
 from harness.data import as_data
 from harness.evaluation import prepared, search_engine
-from harness.patching import Patcher, Window
+from harness.patching import Patcher
 from harness.threat import Threat
+from harness.windows import Window
 from zoo.architectures import build
 
 SHAPE = 3, 21, 18

@@ -16,8 +16,8 @@ from harness.attacks.task import Attempt, Best, Task
 from harness.ball import Ball, L1Ball, LinfBall
 from harness.engine import Engine
 from harness.objectives import margin
-from harness.patching import Patch, Window
 from harness.rows import TINY, choose, peak
+from harness.windows import Patch, Window
 
 HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 QUERIES_PER_ROUND = 50  # between rounds, the host drops the examples that have fallen
