@@ -94,11 +94,19 @@ def _precision(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     return torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
 
 
+def _folded(net: nn.Module) -> nn.Module:
+    """BatchNorm folded into the layer before it, unless weights are used twice: they would be folded twice."""
+    traced = fx.symbolic_trace(net)
+    layers = [traced.get_submodule(str(node.target)) for node in traced.graph.nodes if node.op == "call_module"]
+    stateful = [layer for layer in layers if layer.state_dict()]
+    return fuse(traced, no_trace=True) if len(set(stateful)) == len(stateful) else net
+
+
 def _frozen(model: nn.Module, dtype: torch.dtype, rewrite: bool) -> nn.Module:
     net: nn.Module = copy.deepcopy(_Whole(model)).eval().requires_grad_(False)
     if rewrite and any(isinstance(layer, nn.BatchNorm2d) for layer in net.modules()):
         with suppress(Exception), warnings.catch_warnings(action="ignore"):  # not every model can be traced
-            net = fuse(net).requires_grad_(False)
+            net = _folded(net).requires_grad_(False)
     layers = {name: layer for name, layer in net.named_modules() if isinstance(layer, nn.Conv2d | nn.Linear)}
     if dtype != torch.float32 and layers and isinstance(layers[last := next(reversed(layers))], nn.Linear):
         # 16-bit logits tie too often for attacks that compare losses.

@@ -70,7 +70,7 @@ class ThinConv(_Frozen):
         rows, columns = phases.shape[2] * stride, phases.shape[3] * stride
         if channels > MAX_PLANAR_CHANNELS:
             interleaved = phases.permute(0, 2, 3, 1).unflatten(3, (stride, -1)).transpose(2, 3)
-            padded = interleaved.reshape(count, rows, columns, channels).permute(0, 3, 1, 2).to(dtype)
+            padded: Tensor = interleaved.reshape(count, rows, columns, channels).permute(0, 3, 1, 2).to(dtype)
         else:
             padded = torch.empty(count, channels, rows, columns, dtype=dtype)
             for phase, values in enumerate(phases.split(channels, 1)):

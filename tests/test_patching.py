@@ -98,3 +98,19 @@ def test_a_patcher_that_disagrees_is_not_used(searched, monkeypatch):
     monkeypatch.setattr(Patcher, "keep", lambda *_: None)
     monkeypatch.setattr(fast_copy, "fast_dtype", lambda _: torch.float32)
     assert searched(build("slim", (3, 32, 32), 10, "silu"))[1].patcher is None
+
+
+def test_a_network_that_is_called_twice_is_copied_exactly(searched, monkeypatch):
+    class Twice(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = build("slim", (3, 32, 32), 10, "silu")
+            self.net[2].running_var.fill_(0.98)  # so near 1 that folding it twice would pass for rounding
+
+        def forward(self, images):
+            return self.net(images) + self.net(images.flip(3))
+
+    monkeypatch.setattr(fast_copy, "fast_dtype", lambda _: torch.float32)
+    _, engine = searched(Twice())
+    assert engine.original
+    assert engine.noise < 2 * engine.exact.noise
