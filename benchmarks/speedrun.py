@@ -1,4 +1,4 @@
-"""What each part of `speedrun-short` contributes: the recipe with one part taken out, attacked on validation data."""
+"""What each part of the speedruns contributes: a recipe with one part taken out, attacked on validation data."""
 
 import sys
 from pathlib import Path
@@ -12,12 +12,19 @@ from harness.data import Data, load_data
 from harness.hardware import best_device
 from zoo.training import split
 
-WITHOUT: dict[str, dict[str, Any]] = {
-    "nothing": {},
-    "focus": {"focus": 0},
-    "noise": {"noise": 0},
-    "Muon": {"optimizer": "sgd", "lr": 0.3},
-    "SiLU": {"activation": "relu"},
+WITHOUT: dict[str, dict[str, dict[str, Any]]] = {
+    "speedrun-short": {
+        "nothing": {},
+        "mirror": {"mirror": False},
+        "focus": {"focus": 0},
+        "Muon": {"optimizer": "sgd", "lr": 0.3},
+        "SiLU": {"activation": "relu"},
+    },
+    "speedrun": {
+        "nothing": {},
+        "eps ramp, sharpness": {"radii": (1, 1), "sharpness": 1},
+        "width": {"architecture": "slim", "epochs": 8},
+    },
 }
 
 
@@ -28,9 +35,12 @@ def measure(name: str, scale: str, data: Data, settings: dict[str, Any], folder:
 
 
 def main(scale: str = "cpu") -> None:
-    data, table = load_data(TRAIN_IMAGES, "train"), Table("Without", "Seconds", "Clean", "Robust")
-    for part, settings in WITHOUT.items():
-        table.row(part, *measure("speedrun-short", scale, data, settings, Path("runs/speedrun", scale, part)))
+    data, table = load_data(TRAIN_IMAGES, "train"), Table("Recipe", "Without", "Seconds", "Clean", "Robust")
+    for name, parts in WITHOUT.items():
+        for part, settings in parts.items():
+            table.row(
+                f"`{name}`", part, *measure(name, scale, data, settings, Path("runs/speedrun", scale, name, part))
+            )
 
 
 if __name__ == "__main__":

@@ -31,13 +31,13 @@ def mart(r):
     return sum(terms) / SIZE
 
 
-def noisy_step(r, noise):
+def noisy_step(r, noise, eps=EPS, sharpness=1):
     noisy = (r.x + noise * r.batch.draws.symmetric(*SHAPE).double()).clamp(0, 1)
-    return (noisy + EPS * input_gradient(lambda u: r.ce_sum(r.net(u)), noisy).sign()).clamp(0, 1)
+    return (noisy + eps * input_gradient(lambda u: r.ce_sum(sharpness * r.net(u)), noisy).sign()).clamp(0, 1)
 
 
 def speedrun(r):
-    logits = r.net(noisy_step(r, EPS))
+    logits = r.net(noisy_step(r, 0.75 * EPS, 0.75 * EPS, 8))
     weights = prob(logits)[range(SIZE), r.y].detach() ** 0.5
     return (weights * ce(logits, r.y)).sum() / weights.sum()
 
@@ -139,7 +139,7 @@ FORMULAS = {
     "pgd-at": (lambda r: on(r, r.pgd(r.ce_sum, r.start)), {}),
     "fast": (lambda r: on(r, r.pgd(r.ce_sum, r.start, 1, 1.25 * EPS)), {}),
     "n-fgsm": (lambda r: on(r, noisy_step(r, 2 * EPS)), {}),
-    "speedrun": (speedrun, {"focus": 0.5, "noise": 1, "optimizer": "sgd"}),
+    "speedrun": (speedrun, {"focus": 0.5, "radii": (0.5, 1.5), "sharpness": 8, "progress": 0.125, "optimizer": "sgd"}),
     "trades": (trades, {}),
     "mart": (mart, {}),
     "llr": (llr, {}),

@@ -13,6 +13,7 @@ from harness import evaluate
 from harness.cluster import Cluster
 from harness.data.arrays import from_arrays
 from harness.draws import Draws
+from harness.errors import InputError
 from tests.rig import CPU, rig
 from tests.subjects import ROOT, torchrun
 from zoo import architectures, diffusion, generation, methods, recipes, trainer
@@ -153,6 +154,17 @@ def test_a_run_that_stops_on_a_collapse_keeps_its_best_epoch(digits_train, monke
     card = short("fast", digits_train, "out", select="last")
     assert (card.selected_epoch, card.alarms) == (1, ["catastrophic-overfitting"])
     assert_close(weights("out"), weights("out", "best"), atol=0, rtol=0)
+
+
+def test_a_mirrored_model_averages_over_both_orientations_if_it_was_trained_on_both(digits_train):
+    images = digits_train.images(torch.arange(8))
+    for name, settings in {"one": {"mirror": False}, "both": {}, "unflipped": {"flip": False}}.items():
+        short("speedrun", digits_train, name, **{"flip": True} | settings)
+    one, both, unflipped = map(zoo.load, ("one", "both", "unflipped"))
+    assert_close(both(images), (one(images) + one(images.flip(3))) / 2)
+    assert not torch.allclose(unflipped(images), unflipped(images.flip(3)))
+    with pytest.raises(InputError, match="cannot certify a Mirrored"):
+        evaluate(both, digits_train[:8], eps=0.1, certify=True)
 
 
 def test_validation_is_never_trained_on(digits_train):

@@ -62,7 +62,9 @@ _GENERATED = dict(_AVERAGED, pool_share=0.7, label_smoothing=0.1, labeller="plai
 _KL_ATTACK = dict(start="fgsm", attack_steps=1, attack_step_size=1.25)
 _SMALL_POOL = dict(_KL_ATTACK, pool_share=0.01)
 _SINGLE_STEP = dict(attack_statistics="batch")
-_SPEEDRUN = dict(defense="speedrun", optimizer="muon", lr=0.1, schedule=peak_at(0.1), stop_on_collapse=True)
+_SPEEDRUN = dict(
+    defense="speedrun", optimizer="muon", lr=0.1, schedule=peak_at(0.1), stop_on_collapse=True, mirror=True
+)
 _CERTIFIED = dict(
     activation="relu", optimizer="adam", weight_decay=0, select="last", certify=True, mixed_precision=False
 )
@@ -276,13 +278,20 @@ METHODS: dict[str, Method] = {
         "Speedrun",
         EFFICIENT,
         "",
-        dict(_SPEEDRUN, averaging=0.995),
+        _SPEEDRUN,
         demo=dict(lr=0.05),
-        cpu=dict(epochs=8),
-        gpu=dict(epochs=60, batch_size=512),
+        cpu=dict(architecture="slim-wide", noise=0, radii=(0.5, 1.15), sharpness=2),
+        gpu=dict(epochs=60, batch_size=512, averaging=0.995),
     ),
     "speedrun-short": _method(
-        "Speedrun, short", EFFICIENT, "", _SPEEDRUN, 0.4, demo=dict(lr=0.05, epochs=20), gpu=dict(batch_size=512)
+        "Speedrun, short",
+        EFFICIENT,
+        "",
+        _SPEEDRUN,
+        0.4,
+        demo=dict(lr=0.05, epochs=20),
+        cpu=dict(noise=0),
+        gpu=dict(batch_size=512),
     ),
     "phase-shifted": _method(
         "Phase-shifted AT",

@@ -9,6 +9,7 @@ from torch import nn
 from harness.errors import InputError, blamed_on, unknown
 from harness.layers import Normalize
 from zoo import architectures
+from zoo.architectures.mirrored import Mirrored
 from zoo.card import CARD_FILE, WEIGHTS_FILE, Card, pretrained_names, trained_folder
 from zoo.downloads import fetch
 from zoo.methods import METHODS
@@ -53,6 +54,8 @@ def load_model(spec: ModelSpec, shape: tuple[int, int, int] = (3, 32, 32), class
             model = architectures.build(
                 recipe.architecture, card.data.shape, card.classes, recipe.activation, recipe.phases
             )
+            if recipe.mirror and recipe.flip:
+                model = Mirrored.of(model)
             weights = weights or fetch(str(folder / WEIGHTS_FILE), card.weights_sha256)
         elif not architectures.is_architecture(name):
             raise _unknown(name)

@@ -50,6 +50,7 @@ class Recipe(Frozen):
 
     crop: NonNegativeInt = 4
     flip: bool = True
+    mirror: bool = False  # with `flip`, the finished model averages over each image and its mirror image
     mix: Literal["mixup", "cutmix", "cutout"] | None = None
     label_smoothing: Share = 0.0
     train_size: PositiveInt | None = None
@@ -77,6 +78,8 @@ class Recipe(Frozen):
             raise ValueError("pool_share needs a pool, a generator or held_back labels")
         if self.pool and not self.pool_share:
             raise ValueError("a pool needs a pool_share above 0")
+        if self.mirror and (self.phases or self.certify):
+            raise ValueError("mirror goes with neither phases nor certify")
         return self
 
     @property

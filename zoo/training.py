@@ -184,9 +184,8 @@ def _train(
     )
     defense = build_defense(recipe, splits.labelled, classes, models, pool, device, cluster)
     batches = Batches(recipe, splits.labelled, classes, pool, device, cluster)
-    checkpoint = Checkpoint(
-        folder / "state.pt", f"{recipe.model_dump_json()} {data.sha256} {pool and len(pool)}" + "".join(inputs)
-    )
+    trained = recipe.model_dump_json(exclude={"mirror"})  # it plays no part in training
+    checkpoint = Checkpoint(folder / "state.pt", f"{trained} {data.sha256} {pool and len(pool)}" + "".join(inputs))
     history = Trainer(defense, batches, splits.validation).fit(checkpoint, folder / "tensorboard")
 
     def finish() -> Card:

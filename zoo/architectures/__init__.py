@@ -23,6 +23,7 @@ ARCHITECTURES: dict[str, Callable[[Shape, int, Activation], nn.Module]] = {
     "demo": convnets.demo,
     "small": convnets.small,
     "slim": convnets.slim,
+    "slim-wide": partial(convnets.slim, widths=(32, 64, 128, 256)),
     "cnn7": convnets.cnn7,
     "resnet18": resnets.resnet18,
     "preact-resnet18": resnets.preact_resnet18,

@@ -1,7 +1,7 @@
 """Plain convolutional networks, which interval bounds can pass through."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from torch import nn
 
@@ -41,11 +41,11 @@ def small(shape: Shape, classes: int, activation: Activation) -> nn.Module:
     return nn.Sequential(Normalize([0.47], [0.25]), *_units(shape[0], plan, activation), nn.Flatten(), head)
 
 
-def slim(shape: Shape, classes: int, activation: Activation) -> nn.Module:
+def slim(shape: Shape, classes: int, activation: Activation, widths: Sequence[int] = (16, 48, 96, 256)) -> nn.Module:
     """0.3M parameters for under a third of `small`'s arithmetic: every layer halves the image."""
-    stem = nn.Conv2d(shape[0], 16, 4, 2, 1, bias=False), nn.BatchNorm2d(16), activation()
-    body = _units(16, [(48, 2), (96, 2), (256, 2)], activation)
-    head = nn.Linear(_features((16, shape[1] // 2, shape[2] // 2), 256, 3), classes)
+    stem = nn.Conv2d(shape[0], widths[0], 4, 2, 1, bias=False), nn.BatchNorm2d(widths[0]), activation()
+    body = _units(widths[0], [(width, 2) for width in widths[1:]], activation)
+    head = nn.Linear(_features((widths[0], shape[1] // 2, shape[2] // 2), widths[-1], len(widths) - 1), classes)
     return nn.Sequential(Normalize([0.47], [0.25]), *stem, *body, nn.Flatten(), head)
 
 

@@ -2,7 +2,9 @@
 
 from torch import Tensor
 
-from harness.objectives import cross_entropy
+from harness.ball import Ball
+from harness.draws import Draws
+from harness.objectives import Objective, cross_entropy
 from zoo.batches import Batch
 from zoo.defense import Defense
 
@@ -12,7 +14,9 @@ class NFgsm(Defense):
     noise: float = 2.0  # in radii
 
     def perturb(self, batch: Batch) -> Tensor:
-        ball = batch.ball
-        noisy = ball.scaled(self.noise).sample(batch.draws)
-        _, _, gradient = self.frozen().gradient(noisy, cross_entropy(batch.targets))
+        return self.noisy_step(batch.ball, batch.draws, cross_entropy(batch.targets))
+
+    def noisy_step(self, ball: Ball, draws: Draws, objective: Objective) -> Tensor:
+        noisy = ball.scaled(self.noise).sample(draws) if self.noise else ball.center
+        _, _, gradient = self.frozen().gradient(noisy, objective)
         return (noisy + ball.radius * ball.direction(gradient)).clamp(0, 1)

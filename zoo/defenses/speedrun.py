@@ -8,6 +8,7 @@ from torch import Tensor
 
 from harness.objectives import cross_entropy
 from zoo.batches import Batch
+from zoo.defense import ramp
 from zoo.defenses.n_fgsm import NFgsm
 
 
@@ -15,6 +16,13 @@ class Speedrun(NFgsm):
     replayable = True
     noise: float = 1.0
     focus: float = 0.4
+    radii: tuple[float, float] = 1.0, 1.0  # multiples of eps: at the start, and from half-way on
+    sharpness: float = 1.0  # the attack sees the logits times this, and so aims at the nearest rival
+
+    def perturb(self, batch: Batch) -> Tensor:
+        (first, last), loss = self.radii, cross_entropy(batch.targets)
+        ball = batch.ball.scaled(first + (last - first) * ramp(batch.clock, 0, 0.5))
+        return self.noisy_step(ball, batch.draws, lambda logits: loss(self.sharpness * logits))
 
     def loss(self, batch: Batch, adversarial: Tensor) -> Tensor:
         losses = cross_entropy(batch.targets)(self.net(adversarial))
