@@ -23,7 +23,8 @@ for command in (
     entries.submit, entries.verify, entries.profile, entries.merge,
     publishing.site, publishing.export,
 ):  # fmt: skip
-    app.command()(command)
+    # The first sentence, whole: left to itself, the list of commands cuts it at one line.
+    app.command(short_help=str(command.__doc__).split(". ")[0].removesuffix(".") + ".")(command)
 app.command("list")(publishing.list_names)
 
 
