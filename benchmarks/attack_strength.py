@@ -45,10 +45,9 @@ def rivals() -> Iterator[tuple[Case, Callable[[], np.ndarray]]]:
         lambda: evaluate(*IMAGENET_CASE.load(), eps=IMAGENET_CASE.eps, protocol="autoattack").record.robust,
     )
     for name in pretrained_names():
-        yield (
-            Case(f"zoo-{name}", "Linf", "8/255", 1000, partial(load, name)),
-            lambda name=name: Record.read(Path("results", name, "autoattack/result.json")).robust,
-        )
+        if (row := Path("results", name, "autoattack/result.json")).exists():
+            case = Case(f"zoo-{name}", "Linf", "8/255", 1000, partial(load, name))
+            yield case, lambda row=row: Record.read(row).robust
     for row in sorted(Path("runs/demo/results").glob("*/autoattack/result.json")):
         folder = row.parents[1]
         case = Case(f"demo-{folder.name}", "Linf", "0.15", 400, partial(load, folder / "model"), digits)
