@@ -32,7 +32,7 @@ LOW_PRECISION_FLOPS = 1e6
 COMPILE_FLOPS = {"cpu": 3e14, "cuda": 3e16}
 GRAPH_PASSES = 2e5
 LANE_PASSES = 1000  # per example; a short search has too many small batches, where threads only contend
-PATCH_FLOPS = 1e6  # per image; below it, cutting windows out costs more than it saves
+PATCH_FLOPS = 5e8  # per batch; below it, cutting windows out costs more than it saves
 CPU_ACTIVATIONS = 1.2e7  # values per batch: about what a last-level cache holds
 MIN_COSINE = 0.9
 
@@ -195,9 +195,9 @@ def fast_engine(
         return exact
 
     engine = replace(engine, noise=exact.noise + 2 * error, original=exact)
-    if images.device.type == "cpu" and passes_each >= LANE_PASSES and cost.flops >= PATCH_FLOPS:
-        engine = replace(engine, patcher=_patcher(model, dtype, engine, images))
     forward, size, passes = engine.forward, exact.meter.batch_size, examples * passes_each
+    if images.device.type == "cpu" and passes_each >= LANE_PASSES and cost.flops * min(examples, size) >= PATCH_FLOPS:
+        engine = replace(engine, patcher=_patcher(model, dtype, engine, images))
     if cost.flops * passes >= COMPILE_FLOPS.get(images.device.type, float("inf")):
         forward = FixedShapes(forward, compiled, [size])
     elif lanes_pay(images.device) and passes_each >= LANE_PASSES:

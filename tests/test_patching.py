@@ -68,8 +68,9 @@ def test_a_run_of_changes_gives_the_networks_logits(name):
 
 
 @pytest.fixture
-def searched():
+def searched(monkeypatch):
     """The ledger and the engine of a long attack on a model."""
+    monkeypatch.setattr(fast_copy, "PATCH_FLOPS", 0)
     torch.manual_seed(0)
     images = torch.rand(8, 3, 32, 32)
 
