@@ -142,7 +142,7 @@ def prepared(
             preflight.check_independent(engine, few)
         # Even float32 gives slightly different logits in batches of different sizes.
         engine = replace(engine, noise=1e-5 * float(engine.outputs(few).nan_to_num(0, 0, 0).abs().max()))
-        run = Run(data, threat, seed, Judge(engine, random), place, cluster or Cluster.join(), classes)
+        run = Run(data, threat, seed, Judge(engine, random), place, cluster or Cluster.join(), classes, net)
         if run.cluster.size > 1 and len(set(run.cluster.gather((data.sha256, weights_sha256(net), threat, seed)))) > 1:
             raise InputError(
                 "the processes differ in model, data, threat model or seed; pass cluster=Cluster() to work alone"
@@ -206,6 +206,7 @@ def _record(
         robust_interval=interval(robust, n),
         certified_accuracy=None if certified is None else int(certified.sum()) / n,
         flags=run.flags,
+        evidence=run.evidence,
         audit=audit,
         forward_passes=run.meter.forward,
         backward_passes=run.meter.backward,

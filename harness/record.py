@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
+from harness.evidence import Evidence
 from harness.statistics import interval
 from harness.storage import Document, Frozen
 from harness.threat import Threat
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 # A change to what a protocol runs raises its version, and versions never share a ranking.
-PROTOCOL_VERSIONS = {"adaptive": 2, "autoattack": 1, "reference": 1, "pgd": 1, "fgsm": 1, "replay": 1}
+PROTOCOL_VERSIONS = {"adaptive": 3, "autoattack": 2, "reference": 1, "pgd": 1, "fgsm": 1, "replay": 1}
 RECORD_FILE = "result.json"
 PERTURBATIONS_FILE = "perturbations.npz"
 MISCLASSIFIED = "misclassified"
@@ -114,6 +115,7 @@ class Record(Document):
     robust_interval: tuple[float, float]
     certified_accuracy: float | None = None
     flags: list[str]
+    evidence: Evidence | None = None
     audit: Audit | None = None
     forward_passes: int
     backward_passes: int

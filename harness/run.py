@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from harness.attacks.task import Attack, Task
 from harness.ball import BALLS
@@ -14,6 +14,7 @@ from harness.cluster import Cluster
 from harness.data import Data
 from harness.draws import Draws, stable_hash
 from harness.engine import Engine
+from harness.evidence import Evidence
 from harness.journal import Block, Journal
 from harness.judge import Judge
 from harness.lanes import in_lanes
@@ -41,6 +42,9 @@ class Run:
     device: torch.device
     cluster: Cluster
     classes: int
+    model: nn.Module  # as borrowed, for attacks that look inside it
+    eot_draws: int = EOT_DRAWS
+    evidence: Evidence | None = None
     journal: Journal | None = None
     flags: list[str] = field(default_factory=list)
     adversarial: dict[int, Tensor] = field(default_factory=dict)
@@ -95,7 +99,7 @@ class Run:
         if not self.judge.random:
             return engine
         self.seed_model("jitter")
-        return replace(engine, repeats=EOT_DRAWS, noise=jitter(engine, images))
+        return replace(engine, repeats=self.eot_draws, noise=jitter(engine, images))
 
     def sample(self, among: Tensor, count: int, purpose: str) -> Tensor:
         """A seeded choice that does not depend on the order of the examples."""
