@@ -7,6 +7,7 @@ import typer
 
 from harness.errors import InputError, summary
 from leaderboard.cli import entries, measuring, publishing, training
+from leaderboard.cli.options import takes_device
 
 BAD_INPUT = 2
 CRASH = 3
@@ -24,7 +25,8 @@ for command in (
     publishing.site, publishing.export,
 ):  # fmt: skip
     # The first sentence, whole: left to itself, the list of commands cuts it at one line.
-    app.command(short_help=str(command.__doc__).split(". ")[0].removesuffix(".") + ".")(command)
+    short_help = str(command.__doc__).split(". ")[0].removesuffix(".") + "."
+    app.command(short_help=short_help)(command if command is publishing.export else takes_device(command))
 app.command("list")(publishing.list_names)
 
 

@@ -1,12 +1,13 @@
 """Options that several commands share, and how they are read."""
 
 import json
+import os
 import re
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from functools import wraps
-from inspect import Signature, signature
+from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,6 +15,8 @@ from typer import Argument, Option
 
 from harness.errors import InputError, blamed_on
 from zoo.spec import ModelSpec
+
+DEVICE_VARIABLE = "EPSBOARD_DEVICE"
 
 Model = Annotated[
     str,
@@ -41,6 +44,7 @@ Claim = Annotated[
 AllowChance = Annotated[bool, Option("--allow-chance", help="Go on though clean accuracy is near chance.")]
 Certify = Annotated[bool, Option("--certify", help="Also certify with interval bounds.")]
 BatchSize = Annotated[int | None, Option(help="[default: what fits the cache or the card]")]
+Device = Annotated[str | None, Option(help="cpu, mps, cuda or cuda:N.  [default: $EPSBOARD_DEVICE, or the fastest]")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace other work that is in the way.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON value.")]
 Results = Annotated[Path, Option(help="The folder of entries.")]
@@ -91,9 +95,33 @@ def takes_model(command: Callable[..., None]) -> Callable[..., None]:
     def with_options(**options: Any) -> None:
         command(_model_spec(**{name: options.pop(name) for name in shared}), **options)
 
-    with_options.__signature__ = Signature([p.replace(kind=p.KEYWORD_ONLY) for p in parameters])  # type: ignore[attr-defined]
-    with_options.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return with_options
+    return _with_parameters(with_options, parameters)
+
+
+def takes_device(command: Callable[..., None]) -> Callable[..., None]:
+    """Add --device, which sets what `best_device` answers while the command runs."""
+
+    @wraps(command)
+    def on_device(device: str | None, **options: Any) -> None:
+        before = os.environ.get(DEVICE_VARIABLE, "")
+        os.environ[DEVICE_VARIABLE] = device or before
+        try:
+            if device:
+                from harness.hardware import best_device
+
+                best_device()  # refuses a device that is not there, before any work
+            command(**options)
+        finally:
+            os.environ[DEVICE_VARIABLE] = before
+
+    option = Parameter("device", Parameter.KEYWORD_ONLY, default=None, annotation=Device)
+    return _with_parameters(on_device, [*signature(command).parameters.values(), option])
+
+
+def _with_parameters(command: Callable[..., None], parameters: list[Parameter]) -> Callable[..., None]:
+    command.__signature__ = Signature([p.replace(kind=p.KEYWORD_ONLY) for p in parameters])  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return command
 
 
 def parse_claim(text: str | None) -> float | None:
