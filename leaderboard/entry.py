@@ -1,25 +1,27 @@
 """An entry: who made a model, how to rebuild it, and its evaluations."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
 import yaml
-from pydantic import AfterValidator, Field, field_validator
+from pydantic import AfterValidator, Field, PositiveInt, field_validator
 
 from harness.errors import InputError, blamed_on
 from harness.record import RECORD_FILE, Finding, Record, Sha256
 from harness.storage import Document, Frozen
-from zoo.card import ExtraData
+from leaderboard.heads import head_of
+from zoo.card import ExtraData, pretrained_names
 from zoo.spec import ModelSpec
 
 ENTRY_FILE = "entry.json"
 PROFILE_FILE = "profile.json"
-# Every entry has these, and is ranked by the worst case over all that it has.
+BUNDLE = "model"  # the folder for an entry's own weights and code
+# Every entry has these on all its examples, and is ranked by the worst case over all that it has.
 BOARD_PROTOCOLS = ("pgd", "adaptive")
 NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9._+-]{0,98}[A-Za-z0-9])?")
 MAX_DETAILS_BYTES = 2**16
@@ -31,6 +33,16 @@ def checked_name(name: str) -> str:
             f"{name!r} cannot name an entry: use up to 100 letters, digits and . _ + -, with no sign at either end"
         )
     return name
+
+
+def check_outside_entries(folder: Path) -> None:
+    """An entry's evaluations must agree with each other, so nothing may replace one of them alone."""
+    for entry in folder.resolve(), folder.resolve().parent:
+        if (entry / ENTRY_FILE).exists():
+            raise InputError(
+                f"{folder} belongs to the entry {entry.name}, which writing there would damage; "
+                "use a copy of it, or replace the entry with `epsboard submit --overwrite`"
+            )
 
 
 Name = Annotated[str, AfterValidator(checked_name)]
@@ -65,6 +77,10 @@ class Details(Frozen):
 class _TextLoader(yaml.BaseLoader):
     """Every value stays text, so that a title such as `no` or `1.10` is not reinterpreted."""
 
+    def construct_scalar(self, node: yaml.ScalarNode | yaml.MappingNode) -> str:
+        # JSON escapes a character such as an emoji as two surrogates, which YAML leaves apart.
+        return str(super().construct_scalar(node)).encode("utf-16", "surrogatepass").decode("utf-16")
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         mapping = super().construct_mapping(node, deep)
         tidy = {str(key).strip().lower().replace("-", "_").replace(" ", "_"): value for key, value in mapping.items()}
@@ -89,8 +105,8 @@ def read_details(path: Path | None, options: Mapping[str, Any], defaults: Mappin
 
 
 class Entry(Document):
-    # Format 1 lacks `seed` and `hardware`, and is read as 2 with both unstated.
-    format: Annotated[Literal[1, 2], AfterValidator(lambda _: 2)] = 2  # type: ignore[assignment]
+    # Format 1 lacks `seed` and `hardware`, and 2 lacks `caveat` and `heads`. They are read with those unstated.
+    format: Annotated[Literal[1, 2, 3], AfterValidator(lambda _: 3)] = 3  # type: ignore[assignment]
     name: Name
     details: Details
     model: ModelSpec  # local files are relative to the entry's folder
@@ -100,8 +116,15 @@ class Entry(Document):
     trained_on: str = ""
     hardware: Text = ""  # on which `train_seconds` were measured
     alarms: list[str] = Field(default_factory=list)
+    caveat: Text = ""  # shown beside its name wherever it is ranked
     rerun: list[str]
     evaluations: list[Name]  # folders beside this file
+    heads: dict[PositiveInt, Sha256] = Field(default_factory=dict)  # the hash of the first so many examples
+
+    @property
+    def has_weights(self) -> bool:
+        """A zoo row names itself as its model, and the package ships the weights of only some."""
+        return not self.scale or self.model.model != self.name or self.name in pretrained_names()
 
 
 class Profile(Document):
@@ -118,29 +141,43 @@ class Scored:
     folder: Path
     records: Mapping[str, Record]
     profile: Profile | None = None
+    cut_from: int | None = None  # the entry's number of examples, if these are only its first
 
     @classmethod
     def read(cls, folder: Path, with_profile: bool = True) -> "Scored":
         entry = Entry.read(folder / ENTRY_FILE)
         records = {name: Record.read(folder / name / RECORD_FILE) for name in entry.evaluations}
         profile = Profile.read(folder / PROFILE_FILE) if with_profile and (folder / PROFILE_FILE).exists() else None
-        problems = {
-            f"its {PROFILE_FILE} is of other weights": profile
-            and any(record.model.sha256 != profile.model_sha256 for record in records.values()),
-            f"its folder is not named {entry.name}": folder.resolve().name != entry.name,
-            f"it lacks one of {', '.join(BOARD_PROTOCOLS)}": not set(BOARD_PROTOCOLS) <= records.keys(),
-            "a record is filed under another protocol": any(
-                name.partition("-")[0] != r.protocol for name, r in records.items()
-            ),
-            "its records differ in model, data or threat model": len(
-                {(r.model, r.data.sha256, r.threat, r.n) for r in records.values()}
-            )
-            > 1,
-        }
-        for problem, found in problems.items():
-            if found:
-                raise InputError(f"the entry in {folder} is damaged: {problem}")
-        return cls(entry, folder, records, profile)
+        scored = cls(entry, folder, records, profile)
+        if problem := next(scored._problems(), None):
+            raise InputError(f"the entry in {folder} is damaged: {problem}")
+        return scored
+
+    def _problems(self) -> Iterator[str]:
+        if self.folder.resolve().name != self.entry.name:
+            yield f"its folder is not named {self.entry.name}"
+        if not set(BOARD_PROTOCOLS) <= self.records.keys():
+            yield f"it lacks one of {', '.join(BOARD_PROTOCOLS)}"
+        main = self.main
+        if self.profile and self.profile.model_sha256 != main.model.sha256:
+            yield f"its {PROFILE_FILE} is of other weights"
+        if any(n >= main.n for n in self.entry.heads):
+            yield "it lists more first examples than it has"
+        for name, record in self.records.items():
+            heads = {main.n: main.data.sha256} | ({} if name in BOARD_PROTOCOLS else self.entry.heads)
+            if name.partition("-")[0] != record.protocol:
+                yield "a record is filed under another protocol"
+            if (
+                (record.model.sha256, record.threat) != (main.model.sha256, main.threat)
+                or record.data.sha256 != heads.get(record.n)
+                or record.labels != main.labels[: record.n]
+            ):
+                yield "its records differ in model, data or threat model"
+
+    def head(self, n: int) -> "Scored":
+        """The same outcomes on the first `n` examples, which must be among the entry's `heads`."""
+        records = {name: head_of(record, n, self.entry.heads[n]) for name, record in self.records.items()}
+        return replace(self, records=records, profile=None, cut_from=self.main.n)
 
     @property
     def main(self) -> Record:
@@ -149,7 +186,10 @@ class Scored:
     @cached_property
     def robust(self) -> np.ndarray:
         """The best-known outcome: an example is robust if no evaluation broke it."""
-        return np.asarray(np.all([record.robust for record in self.records.values()], axis=0))
+        robust = self.main.robust
+        for record in self.records.values():
+            robust[: record.n] &= record.robust
+        return robust
 
     @property
     def curve(self) -> list[tuple[float, float]]:
@@ -170,4 +210,7 @@ class Scored:
     @property
     def board(self) -> str:
         """Entries are ranked together only on the same examples, threat model and protocol version."""
-        return f"{self.main.data.sha256[:10]}-{self.main.threat.slug}-v{self.main.protocol_version}"
+        return self.board_on(self.main.data.sha256)
+
+    def board_on(self, data_sha256: str) -> str:
+        return f"{data_sha256[:10]}-{self.main.threat.slug}-v{self.main.protocol_version}"

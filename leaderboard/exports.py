@@ -59,6 +59,7 @@ def _latex_text(text: str) -> str:
 def _cells(rows: pd.DataFrame) -> Iterator[list[str]]:
     for row in rows.to_dict("records"):
         method = row["title"] + (f" ({row['paper']})" if row["paper"] else "")
+        method += f" [{row['caveat']}]" if row.get("caveat") else ""
         robust = percent(row["robust_accuracy"]) + (f" (flagged {row['flags']})" if row["flags"] else "")
         yield [method, percent(row["clean_accuracy"]), robust, row["extra_data"]]
 
@@ -84,7 +85,8 @@ def _latex_table(table: pd.DataFrame) -> str:
 def _caption(section: pd.DataFrame) -> str:
     first = section.iloc[0]
     scale = f"{first['scale']} scale" if first["scale"] in SCALES else first["scale"] or "submitted"
-    return f"{first['data']}, {Threat(norm=first['norm'], eps=first['eps'])}, n={first['n']}, {scale}"
+    threat = Threat(norm=first["norm"], eps=first["eps"])
+    return f"{first['data']}, {threat}, n={first['n']}, {scale}, adaptive version {first['protocol_version']}"
 
 
 def _each_section(table: pd.DataFrame, heading: Callable[[str], str], body: Callable[[pd.DataFrame], str]) -> str:

@@ -1,12 +1,15 @@
 """Figures that others published. They are shown beside measured ones, and never ranked with them."""
 
 import json
-from pathlib import Path
+import re
+from collections.abc import Sequence
+from pathlib import Path, PurePath
 from typing import Any
 
 import pandas as pd
 
 from harness.errors import InputError, blamed_on
+from harness.record import DataInfo
 from harness.storage import write_text
 from leaderboard.entry import Scored
 from leaderboard.exports import percent
@@ -16,6 +19,7 @@ TABLE_1_SOURCE = (
     "Table 1 of Korth, Literature Review: Adversarial Training of Deep Neural Networks, "
     "which takes its figures from RobustBench (Croce et al., 2020)"
 )
+ROBUSTBENCH_MARK = "Measured by epsboard"
 
 
 def table_1() -> pd.DataFrame:
@@ -32,7 +36,9 @@ def table_1() -> pd.DataFrame:
 def _robustbench_row(path: Path) -> dict[str, Any]:
     with blamed_on(f"{path} is not a RobustBench model_info file"):
         info = json.loads(path.read_text(encoding="utf-8-sig"))
-        known = [float(info[key]) for key in ("autoattack_acc", "external") if info.get(key) not in (None, "")]
+        # Our own `external` is already the worst case, and our AutoAttack figure may be of fewer examples.
+        keys = ("external",) if "autoattack_n" in info else ("autoattack_acc", "external")
+        known = [float(info[key]) for key in keys if info.get(key) not in (None, "")]
         return {
             "board": f"{info['dataset']}, {path.parent.name}",
             "title": path.stem,
@@ -56,28 +62,54 @@ def read_robustbench(folder: Path) -> pd.DataFrame:
     return pd.DataFrame(map(_robustbench_row, paths)).sort_values("robust_accuracy", ascending=False, kind="stable")
 
 
-def write_robustbench(scored: Scored, folder: Path) -> Path:
+def _robustbench_dataset(data: DataInfo) -> str:
+    """RobustBench's name for the data set if it is one of theirs, and not a lossy copy; else its own."""
+    known = re.search(r"cifar-?100?|imagenet(?![-_]?[a-z]\b|te)", data.source.lower())
+    if known and "jpeg" not in data.name.lower() and (data.shape == (3, 32, 32)) == (known[0] != "imagenet"):
+        return known[0].replace("-", "")
+    return re.sub(r"[^\w-]+", "-", PurePath(data.name).stem) or "data"
+
+
+def robustbench_file(scored: Scored) -> tuple[str, str]:
+    """An entry's path under model_info, and the file's text."""
     details, main = scored.entry.details, scored.main
-    standard = scored.records.get("reference") or scored.records.get("autoattack")
-    best = percent(float(scored.robust.mean()))
+    best, dataset = percent(float(scored.robust.mean())), _robustbench_dataset(main.data)
+    run = [scored.records[name] for name in ("reference", "autoattack") if name in scored.records]
+    standard = max(run, key=lambda record: record.n, default=None)
+    protocols = (name + f" (the first {r.n} only)" * (r.n < main.n) for name, r in scored.records.items())
+    notes = [
+        f"{ROBUSTBENCH_MARK} on {main.n} examples, with {', '.join(protocols)}.",
+        # RobustBench's readers need a number there.
+        "AutoAttack was not run: autoattack_acc is the worst case over these." * (not standard),
+        scored.entry.caveat,
+    ]
     info = {
         "link": details.paper_url,
         "name": details.paper or details.title or scored.entry.name,
         "authors": details.authors,
         "additional_data": details.extra_data and details.extra_data.kind == "real",
         "number_forward_passes": 1,
-        "dataset": main.data.name,
+        "dataset": dataset,
         "venue": details.venue,
         "architecture": details.architecture,
         "eps": main.threat.eps_text,
         "clean_acc": percent(main.clean_accuracy),
         "reported": best,
-        # Left empty unless AutoAttack itself ran.
-        "autoattack_acc": percent(standard.robust_accuracy if standard else None),
+        "autoattack_acc": percent(standard.robust_accuracy) if standard else best,
+        "autoattack_n": standard.n if standard else 0,
         "external": best,
-        "footnote": f"Measured by epsboard on {main.n} examples, with {', '.join(scored.records)}.",
+        "footnote": " ".join(filter(None, notes)),
         "unreliable": bool(scored.flags),
     }
-    path = folder / main.threat.norm / f"{scored.entry.name}.json"
-    write_text(path, json.dumps(info, indent=2) + "\n")
-    return path
+    return f"{dataset}/{main.threat.norm}/{scored.entry.name}.json", json.dumps(info, indent=2) + "\n"
+
+
+def write_robustbench(entries: Sequence[Scored], folder: Path) -> list[Path]:
+    """The folder may be RobustBench's own, whose files are never replaced."""
+    files = {folder / name: text for name, text in map(robustbench_file, entries)}
+    for path in files:
+        if path.exists() and ROBUSTBENCH_MARK.encode() not in path.read_bytes():
+            raise InputError(f"{path} is a file that epsboard did not write; choose another folder")
+    for path, text in files.items():
+        write_text(path, text)
+    return list(files)

@@ -1,6 +1,6 @@
 """Entries as a pandas table, with ranks and ties."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 import numpy as np
@@ -15,12 +15,17 @@ COLUMNS = [
     "clean_accuracy", "robust_accuracy", "robust_low", "robust_high",
     "pgd_accuracy", "autoattack_accuracy", "adaptive_accuracy", "certified_accuracy",
     "flags", "extra_data", "architecture", "parameters", "train_seconds", "recipe", "seed", "hardware",
+    "autoattack_n", "reference_accuracy", "reference_n", "protocol_version", "weights", "caveat",
 ]  # fmt: skip
 
 
 def boards(entries: Sequence[Scored]) -> dict[str, list[Scored]]:
-    """The entries of each board, best first."""
-    ordered = sorted(entries, key=lambda s: (s.board, -int(s.robust.sum()), -s.main.clean_accuracy, s.entry.name))
+    """The members of each board, best first: its own entries, and larger ones that begin with its examples."""
+    sizes = {(scored.board, scored.main.n) for scored in entries}
+    guests = [s.head(n) for s in entries for n, sha256 in s.entry.heads.items() if (s.board_on(sha256), n) in sizes]
+    ordered = sorted(
+        [*entries, *guests], key=lambda s: (s.board, -int(s.robust.sum()), -s.main.clean_accuracy, s.entry.name)
+    )
     return {board: list(members) for board, members in groupby(ordered, lambda scored: scored.board)}
 
 
@@ -42,10 +47,11 @@ def _row(scored: Scored, rank: int) -> dict[str, object]:
     entry, details, main = scored.entry, scored.entry.details, scored.main
     low, high = interval(int(scored.robust.sum()), main.n)
     return {
-        **entry.model_dump(include={"name", "scale", "recipe", "seed", "hardware"}),
+        **entry.model_dump(include={"name", "scale", "recipe", "seed", "hardware", "caveat"}),
         **details.model_dump(include={"family", "paper", "architecture", "train_seconds"}),
-        **main.model_dump(include={"n", "clean_accuracy", "certified_accuracy"}),
+        **main.model_dump(include={"n", "clean_accuracy", "certified_accuracy", "protocol_version"}),
         **{f"{name}_accuracy": record.robust_accuracy for name, record in scored.records.items()},
+        **{f"{name}_n": record.n for name, record in scored.records.items()},
         "title": details.title or entry.name,
         "board": scored.board,
         "rank": rank,
@@ -58,12 +64,27 @@ def _row(scored: Scored, rank: int) -> dict[str, object]:
         "flags": " ".join(scored.flags),
         "extra_data": str(details.extra_data or "not stated"),
         "parameters": main.model.parameters,
+        "weights": "available" if entry.has_weights else "none",
     }
 
 
+def _table(rows: list[dict[str, object]]) -> pd.DataFrame:
+    whole_numbers = dict.fromkeys(("seed", "autoattack_n", "reference_n"), "Int64")
+    return pd.DataFrame(rows, columns=COLUMNS).astype(whole_numbers).astype({"train_seconds": float})
+
+
+def _ranked(members: Sequence[Scored]) -> Iterator[tuple[Scored, int]]:
+    return zip(members, ranks(members), strict=True)
+
+
+def board_table(members: Sequence[Scored]) -> pd.DataFrame:
+    return _table([_row(scored, rank) for scored, rank in _ranked(members)])
+
+
 def measured_table(entries: Sequence[Scored]) -> pd.DataFrame:
-    rows = [_row(*pair) for members in boards(entries).values() for pair in zip(members, ranks(members), strict=True)]
-    return pd.DataFrame(rows, columns=COLUMNS).astype({"seed": "Int64", "train_seconds": float})
+    """A row for each entry, on all its examples."""
+    ranked = (pair for members in boards(entries).values() for pair in _ranked(members))
+    return _table([_row(scored, rank) for scored, rank in ranked if not scored.cut_from])
 
 
 def sections(table: pd.DataFrame) -> list[pd.DataFrame]:

@@ -55,8 +55,7 @@ def export(
     elif out is None:
         raise InputError("exporting to robustbench needs --out")
     else:
-        for scored in entries:
-            print(write_robustbench(scored, out))
+        print(*write_robustbench(entries, out), sep="\n")
 
 
 def list_names(as_json: o.AsJson = False) -> None:

@@ -66,22 +66,38 @@ def _study_facts(study: Study) -> dict[str, Any]:
     return {"study": study, "about": presentation, "outcome": outcome, "plots": shown}
 
 
-def _boards(entries: Sequence[Scored], measured: pd.DataFrame) -> list[dict[str, Any]]:
-    by_name, boards = {scored.entry.name: scored for scored in entries}, []
-    for key, members in sorted(table.boards(entries).items(), key=lambda board: -len(board[1])):
-        rows = measured[measured["board"] == key]
-        sections = [
+def _sections(rows: pd.DataFrame, members: dict[str, Scored]) -> list[dict[str, Any]]:
+    return [
+        {
+            "rows": part,
+            "scale": part["scale"].iloc[0],
+            "trained_on": sorted({members[name].entry.trained_on for name in part["name"]} - {""}),
+            "plots": list(plots.of_section(part, members)),
+        }
+        for part in table.sections(rows)
+    ]
+
+
+def _boards(entries: Sequence[Scored]) -> list[dict[str, Any]]:
+    """Largest first, by the entries that are a board's own."""
+    boards: list[dict[str, Any]] = []
+    for key, members in table.boards(entries).items():
+        rows, by_name = table.board_table(members), {scored.entry.name: scored for scored in members}
+        guests = {name: scored.cut_from for name, scored in by_name.items() if scored.cut_from}
+
+        boards.append(
             {
-                "rows": part,
-                "scale": part["scale"].iloc[0],
-                "trained_on": sorted({by_name[name].entry.trained_on for name in part["name"]} - {""}),
-                "plots": list(plots.of_section(part, by_name)),
+                "key": key,
+                "rows": rows,
+                "members": members,
+                "guests": guests,
+                "record": next(scored.main for scored in members if not scored.cut_from),
+                "ties": table.ties(members),
+                "sections": _sections(rows, by_name),
+                "own_sections": _sections(rows[~rows["name"].isin(guests)], by_name),
             }
-            for part in table.sections(rows)
-        ]
-        facts = {"members": members, "record": members[0].main, "ties": table.ties(members), "sections": sections}
-        boards.append({"key": key, "rows": rows} | facts)
-    return boards
+        )
+    return sorted(boards, key=lambda board: len(board["guests"]) - len(board["members"]))
 
 
 def render(
@@ -89,7 +105,7 @@ def render(
 ) -> dict[str, str]:
     """Every file of the site, by its path."""
     templates, measured, published = _templates(), table.measured_table(entries), table_1()
-    boards, phenomena = _boards(entries, measured), list(map(_study_facts, studies))
+    boards, phenomena = _boards(entries), list(map(_study_facts, studies))
     files = {path.name: path.read_text(encoding="utf-8") for path in Path(__file__).with_name("static").iterdir()}
 
     def page(path: str, template: str, **facts: Any) -> None:
@@ -101,6 +117,8 @@ def render(
         page(f"boards/{key}", "board", board=board)
         files |= {f"boards/{key}.{EXTENSIONS[kind]}": export(rows) for kind, export in exports.FORMATS.items()}
         for scored, row in zip(board["members"], rows.to_dict("records"), strict=True):
+            if scored.cut_from:
+                continue
             facts = _entry_facts(scored) | {"examples": examples.get(scored.entry.name, ())}
             page(f"entries/{scored.entry.name}", "entry", scored=scored, row=row, board=board, **facts)
     for facts in phenomena:
@@ -119,14 +137,15 @@ def build_site(
     examples: Examples | None = None,
 ) -> None:
     """Nothing is written until every page has rendered, so a bad record leaves the last site in place."""
-    marker = out / MARKER
-    if (out / "index.html").exists() and not marker.exists():
-        raise InputError(f"{out} holds an index.html that epsboard did not write; choose another folder")
-    files = render(entries, others, studies, examples or {})
+    marker, files = out / MARKER, render(entries, others, studies, examples or {})
     earlier = set(marker.read_text(encoding="utf-8").splitlines()) if marker.exists() else set()
+    for name in sorted(files.keys() - earlier):
+        if (out / name).exists():
+            raise InputError(f"{out} holds a {name} that epsboard did not write; choose another folder")
     write_text(marker, "\n".join(sorted(earlier | files.keys())))
     for name, text in files.items():
         write_text(out / name, text)
     for path in [path for folder in ("boards", "entries", "studies") for path in out.glob(f"{folder}/*")]:
         if path.relative_to(out).as_posix() in earlier - files.keys():
             path.unlink()
+    write_text(marker, "\n".join(sorted(files)))
