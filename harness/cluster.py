@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cache
 from typing import Any, TypeVar, cast
 
 import torch
@@ -16,6 +17,22 @@ from harness.hardware import best_device
 
 T = TypeVar("T")
 PATIENCE = timedelta(days=14)  # one process may wait while another trains a whole row
+
+
+@cache
+def _group() -> "dist.ProcessGroup":
+    """A group of our own, since modules of torch keep the default one alive once it is destroyed.
+
+    Its threads would then free their last tensors while Python shuts down, which aborts the process.
+    """
+    group: dist.ProcessGroup = dist.new_group(timeout=PATIENCE)
+    return group
+
+
+def _leave() -> None:
+    _group.cache_clear()
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 @dataclass(frozen=True)
@@ -33,7 +50,7 @@ class Cluster:
             if device.type == "cuda":
                 torch.cuda.set_device(device)
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
-            atexit.register(dist.destroy_process_group)
+            atexit.register(_leave)
         return cls(dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else cls()
 
     @property
@@ -44,7 +61,7 @@ class Cluster:
     def gather(self, value: T) -> list[T]:
         values: list[Any] = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value)
+            dist.all_gather_object(values, value, _group())
         return values
 
     def from_leader(self, work: Callable[[], T]) -> T:
@@ -63,7 +80,7 @@ class Cluster:
     def total(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
             tensor = tensor.clone()
-            dist.all_reduce(tensor)
+            dist.all_reduce(tensor, group=_group())
         return tensor
 
     def mean(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -79,5 +96,5 @@ class Cluster:
         if self.size == 1:
             return tensor
         shares = [torch.empty_like(tensor) for _ in range(self.size)]
-        dist.all_gather(shares, tensor.contiguous())
+        dist.all_gather(shares, tensor.contiguous(), _group())
         return torch.cat(shares)
