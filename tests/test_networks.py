@@ -67,7 +67,7 @@ def test_muon_steps_along_the_gradients_singular_vectors_whatever_their_values()
 def test_the_attacks_twin_follows_the_weights_and_disturbs_nothing(architecture, statistics):
     recipe = recipes.recipe("pgd-at", "demo", {"attack_statistics": statistics})
     net, images = (
-        Network(build(architecture, SHAPE, 3), recipe, torch.device("cpu")).double(),
+        Network(build(architecture, SHAPE, 3), recipe, torch.device("cpu"), SHAPE).double(),
         torch.rand(6, *SHAPE).double(),
     )
     net.frozen()

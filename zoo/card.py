@@ -1,13 +1,14 @@
 """The description that is stored beside trained weights."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from harness.record import DataInfo, Sha256
 from harness.storage import Document, Frozen
 from zoo.recipe import Recipe
+from zoo.seen import SeenImages
 
 CARD_FILE = "model.json"
 WEIGHTS_FILE = "weights.safetensors"
@@ -27,11 +28,14 @@ class ExtraData(Frozen):
 
 
 class Card(Document):
+    # Format 1 lacks `parents`, `seen` and the recipe's later fields, whose defaults are what it meant.
+    format: Annotated[Literal[1, 2], AfterValidator(lambda _: 2)] = 2  # type: ignore[assignment]
     recipe: Recipe
     data: DataInfo
     classes: int
     # Hashes of the user's own defense and pool, whose names alone do not say whether they have changed.
     inputs: list[Sha256] = Field(default_factory=list)
+    parents: dict[str, Sha256] = Field(default_factory=dict)  # the weights of the recipes that it builds on
     extra_data: ExtraData
     weights_sha256: Sha256
     selected_epoch: int
@@ -40,6 +44,7 @@ class Card(Document):
     own_seconds: float
     parent_seconds: float
     environment: dict[str, str]
+    seen: SeenImages | None = None  # the images of `data` that were trained on
 
     @property
     def train_seconds(self) -> float:

@@ -16,6 +16,8 @@ from harness.errors import InputError
 from harness.fixed_shapes import FixedShapes, compiled, graphed
 from harness.frozen_layers import speed_up_gradients
 from harness.hardware import fast_dtype
+from harness.subject import in_eval_mode
+from zoo.architectures.convnets import Shape
 from zoo.recipe import Recipe
 
 # Parameters times epochs. A smaller run ends before compilation has paid for itself.
@@ -55,7 +57,7 @@ class Twin:
             targets, sources = self.copies.setdefault(tensor.dtype, ([], []))
             targets.append(tensor)
             sources.append(originals[name])
-        if not next(model.parameters()).is_cuda:
+        if next(model.parameters()).is_cpu:
             speed_up_gradients(self.model)
 
     @torch.no_grad()
@@ -73,14 +75,35 @@ class Twin:
             folded.bias.copy_(bias)
 
 
+def _strides_past_its_input(model: nn.Module, shape: Shape) -> bool:
+    """Whether a convolution's stride exceeds its input's width: a CPU's bfloat16 weight gradient is garbage there."""
+    found: list[bool] = []
+    hooks = [
+        layer.register_forward_pre_hook(lambda conv, args: found.append(args[0].shape[-1] < conv.stride[-1]))
+        for layer in model.modules()
+        if isinstance(layer, nn.Conv2d)
+    ]
+    with in_eval_mode(model), torch.no_grad():
+        model(torch.zeros(1, *shape))
+    for hook in hooks:
+        hook.remove()
+    return any(found)
+
+
+def _precision(model: nn.Module, recipe: Recipe, device: torch.device, shape: Shape) -> torch.dtype | None:
+    # float16 would need loss scaling inside every defense, so older cards train in float32.
+    if not recipe.mixed_precision or fast_dtype(device) != torch.bfloat16:
+        return None
+    return None if device.type == "cpu" and _strides_past_its_input(model, shape) else torch.bfloat16
+
+
 class Network(nn.Module):
     """Calling it gives float32 logits, computed as fast as the device allows."""
 
-    def __init__(self, model: nn.Module, recipe: Recipe, device: torch.device) -> None:
+    def __init__(self, model: nn.Module, recipe: Recipe, device: torch.device, shape: Shape) -> None:
         super().__init__()
         self.model = model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        # float16 would need loss scaling inside every defense, so older cards train in float32.
-        self.dtype = torch.bfloat16 if recipe.mixed_precision and fast_dtype(device) == torch.bfloat16 else None
+        self.dtype = _precision(self.model, recipe, device, shape)
         self.statistics, self.graphs = recipe.attack_statistics, recipe.compile and device.type == "cuda"
         self.compiles = self.graphs and sum(p.numel() for p in model.parameters()) * recipe.epochs >= COMPILE_WORK
         self.twins: dict[str, tuple[Twin, Forward]] = {}

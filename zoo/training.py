@@ -147,14 +147,14 @@ def build_defense(
     cluster: Cluster,
 ) -> Defense:
     def new_network() -> Network:
-        model = architectures.build(recipe.architecture, data.shape, classes, recipe.activation, recipe.phases)
+        model = architectures.of_recipe(recipe, data.shape, classes, data)
         if recipe.start_from:
             model.load_state_dict(parents[recipe.start_from].state_dict())
-        return Network(model, recipe, device)
+        return Network(model, recipe, device, data.shape)
 
     # By name too, so that two plain models of one seed differ.
     seed_globally(stable_hash(recipe.seed, recipe.name), device)
-    frozen = {name: Network(parents[name], recipe, device) for name in recipe.parents}
+    frozen = {name: Network(parents[name], recipe, device, data.shape) for name in recipe.parents}
     setup = Setup(recipe, data, classes, len(data) + len(pool or ()), new_network, frozen, cluster)
     return defense_class(recipe.defense)(setup).to(device)
 

@@ -7,10 +7,15 @@ from functools import partial
 
 from torch import nn
 
+from harness.data import Data
 from harness.errors import lookup
 from zoo.architectures import convnets, resnets
 from zoo.architectures.convnets import Activation, Shape
+from zoo.architectures.inputs import normalizing
+from zoo.architectures.mirrored import Mirrored
 from zoo.architectures.phase_heads import PhaseHeads
+from zoo.card import Card
+from zoo.recipe import Recipe
 
 ACTIVATIONS: dict[str, Activation] = {
     "relu": nn.ReLU,
@@ -24,6 +29,7 @@ ARCHITECTURES: dict[str, Callable[[Shape, int, Activation], nn.Module]] = {
     "small": convnets.small,
     "slim": convnets.slim,
     "slim-wide": partial(convnets.slim, widths=(32, 64, 128, 256)),
+    "compact": resnets.compact,
     "cnn7": convnets.cnn7,
     "resnet18": resnets.resnet18,
     "preact-resnet18": resnets.preact_resnet18,
@@ -38,6 +44,7 @@ def is_architecture(name: str) -> bool:
 
 
 def build(name: str, shape: Shape, classes: int, activation: str = "relu", phases: int = 0) -> nn.Module:
+    """The bare architecture, into which public checkpoints load."""
     wide = WIDE.fullmatch(name)
     factory = (
         partial(resnets.wide_resnet, int(wide[1]), int(wide[2]))
@@ -47,3 +54,21 @@ def build(name: str, shape: Shape, classes: int, activation: str = "relu", phase
     outputs = classes * (2 * phases - 1) if phases else classes
     network: nn.Module = factory(shape, outputs, lookup(ACTIVATIONS, activation, "activation"))
     return PhaseHeads(network, math.prod(shape), phases) if phases else network
+
+
+def of_recipe(recipe: Recipe, shape: Shape, classes: int, data: Data | None = None) -> nn.Module:
+    """The network that a recipe trains. Its normalization is that of `data`, or comes with the weights."""
+    outputs = classes * (2 * recipe.phases - 1) if recipe.phases else classes
+    network = build(recipe.architecture, shape, outputs, recipe.activation)
+    if recipe.normalize:
+        network = normalizing(network, recipe.normalize, shape[0], data)
+    for layer in network.modules():
+        if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):
+            layer.momentum = recipe.norm_momentum
+    return PhaseHeads(network, math.prod(shape), recipe.phases) if recipe.phases else network
+
+
+def of_card(card: Card) -> nn.Module:
+    """The finished model, ready for its weights."""
+    network = of_recipe(card.recipe, card.data.shape, card.classes)
+    return Mirrored.of(network) if card.recipe.mirror and card.recipe.flip else network

@@ -6,11 +6,12 @@ Parameters carry the names that public CIFAR checkpoints use, and no input is no
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 
 from torch import Tensor, nn
 
 from harness.errors import InputError
-from zoo.architectures.convnets import Activation, Shape
+from zoo.architectures.convnets import Activation, Shape, units
 
 Block = Callable[[int, int, int], nn.Module]
 
@@ -56,6 +57,16 @@ class PreActBlock(nn.Module):
         return output
 
 
+class Residual(nn.Module):
+    def __init__(self, *layers: nn.Module) -> None:
+        super().__init__()
+        self.body = nn.Sequential(*layers)
+
+    def forward(self, x: Tensor) -> Tensor:
+        output: Tensor = x + self.body(x)
+        return output
+
+
 def _stages(block: Block, inputs: int, widths: list[int], depth: int) -> list[nn.Sequential]:
     return [
         nn.Sequential(block(before, width, 2 if stage else 1), *(block(width, width, 1) for _ in range(depth - 1)))
@@ -94,6 +105,15 @@ def preact_resnet18(shape: Shape, classes: int, activation: Activation, raw_skip
         pool=_pool(),
         linear=nn.Linear(512, classes),
     )
+
+
+def compact(shape: Shape, classes: int, activation: Activation) -> nn.Module:
+    """3M parameters for a sixth of ResNet-18's arithmetic: three times, halve the image and add two convolutions."""
+    layers: list[nn.Module] = []
+    for before, width in pairwise((shape[0], 64, 160, 320)):
+        halving = nn.Conv2d(before, width, 3 if layers else 4, 2, 1, bias=False), nn.BatchNorm2d(width), activation()
+        layers += [*halving, Residual(*units(width, [(width, 1)] * 2, activation))]
+    return nn.Sequential(*layers, _pool(), nn.Linear(width, classes))
 
 
 def wide_resnet(depth: int, width: int, shape: Shape, classes: int, activation: Activation) -> nn.Module:
