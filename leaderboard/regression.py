@@ -1,87 +1,87 @@
 """Whether a new record is worse than its baseline, example by example."""
 
-from dataclasses import dataclass
-from xml.etree import ElementTree
+from dataclasses import replace
 
 import numpy as np
 
-from harness.errors import InputError
+from harness.errors import InputError, blamed_on
 from harness.record import Record
 from harness.statistics import paired_p
-from leaderboard.exports import markdown_rows, markdown_text
+from leaderboard.baseline import Baseline, outcomes_of
+from leaderboard.reports import Check, Report
 from leaderboard.table import SIGNIFICANCE
 
 # Where many examples change both ways, the test has little power; a drop of this many tolerances fails without it.
 CERTAIN = 3
+# A bare tolerance of this or more was most likely meant as points.
+DOUBTFUL_TOLERANCE = 0.1
 
 
-@dataclass(frozen=True)
+def _share(name: str, given: float | str) -> float:
+    option, text = name.replace("_", "-"), str(given).strip()
+    with blamed_on(f"{option} takes a fraction or a percentage"):
+        number = float(text.removesuffix("%"))
+    share = number / 100 if text.endswith("%") else number
+    if name == "tolerance" and DOUBTFUL_TOLERANCE <= share == number <= 1:
+        raise InputError(
+            f"a tolerance of {text} is a fraction, and would let a drop of {100 * share:g} points pass; "
+            f"write {text}% for {text} points, or {100 * share:g}% if you mean it"
+        )
+    if not 0 <= share <= 1:
+        raise InputError(f"{option} is a fraction from 0 to 1 or a percentage, such as 0.03 or 3%, but is {text}")
+    return share
+
+
 class Limits:
-    tolerance: float = 0.005
-    min_clean: float = 0.0
-    min_robust: float = 0.0
-
-    def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if not 0 <= value <= 1:
-                raise InputError(
-                    f"{name.replace('_', '-')} is a fraction from 0 to 1, such as 0.3 for 30%, but is {value}"
-                )
-
-
-@dataclass(frozen=True)
-class Check:
-    name: str
-    passed: bool
-    detail: str
+    def __init__(
+        self,
+        tolerance: float | str = 0.005,
+        min_clean: float | str = 0,
+        min_robust: float | str = 0,
+        min_certified: float | str = 0,
+    ) -> None:
+        """Each is a fraction, or text such as "40%"."""
+        floors = {"clean": min_clean, "robust": min_robust, "certified": min_certified}
+        self.tolerance = _share("tolerance", tolerance)
+        self.floors = {kind: _share(f"min_{kind}", floor) for kind, floor in floors.items()}
 
 
-@dataclass(frozen=True)
-class Report:
-    record: Record
-    checks: list[Check]
-
-    @property
-    def passed(self) -> bool:
-        return all(check.passed for check in self.checks)
-
-    def __str__(self) -> str:
-        return "\n".join(f"{'pass' if check.passed else 'FAIL'}  {check.name}: {check.detail}" for check in self.checks)
-
-    def markdown(self) -> str:
-        rows = [
-            [check.name, "pass" if check.passed else "**FAIL**", markdown_text(check.detail)] for check in self.checks
-        ]
-        heading = f"## Robustness check {'passed' if self.passed else 'failed'}"
-        table = markdown_rows([["Check", "Outcome", "Detail"], *rows])
-        return f"{heading}\n\n{markdown_text(str(self.record))}\n\n{table}"
-
-    def junit(self) -> str:
-        failures = sum(not check.passed for check in self.checks)
-        suite = ElementTree.Element("testsuite", name="epsboard", tests=str(len(self.checks)), failures=str(failures))
-        for check in self.checks:
-            case = ElementTree.SubElement(suite, "testcase", classname="epsboard.check", name=check.name)
-            ElementTree.SubElement(case, "system-out" if check.passed else "failure").text = check.detail
-        return ElementTree.tostring(suite, encoding="unicode") + "\n"
+def _regressed(lost: int, gained: int, n: int, tolerance: float) -> bool:
+    drop = (lost - gained) / n
+    certain = drop >= CERTAIN * tolerance and lost - gained > 2
+    return drop > tolerance and (certain or float(paired_p(lost, gained)) < SIGNIFICANCE)
 
 
 def paired_check(name: str, before: np.ndarray, after: np.ndarray, tolerance: float, floor: float) -> Check:
     lost, gained = int((before & ~after).sum()), int((after & ~before).sum())
-    drop, p = (lost - gained) / len(before), float(paired_p(lost, gained))
-    regressed = drop > tolerance and (p < SIGNIFICANCE or (drop >= CERTAIN * tolerance and lost - gained > 2))
-    evidence = f"{lost} lost, {gained} gained, p = {p:.2g}; tolerance {100 * tolerance:g} points"
+    evidence = f"{lost} lost, {gained} gained, p = {paired_p(lost, gained):.2g}; tolerance {100 * tolerance:g} points"
     detail = f"{before.mean():.2%} to {after.mean():.2%} ({evidence})"
     below = bool(after.mean() < floor)
-    return Check(name, not (regressed or below), detail + (f", below the floor of {floor:.2%}" if below else ""))
+    passed = not (below or _regressed(lost, gained, len(before), tolerance))
+    return Check(name, passed, detail + (f", below the floor of {floor:.2%}" if below else ""))
 
 
-def compare(baseline: Record, record: Record, limits: Limits) -> Report:
-    new_flags = sorted(record.masking_flags - baseline.masking_flags)
+def _against_accepted(kind: str, last: np.ndarray, best: np.ndarray, after: np.ndarray, limits: Limits) -> Check:
+    """Against the best too, so that losses which pass one by one cannot add up."""
+    name, floor = f"{kind} accuracy", limits.floors[kind]
+    check = paired_check(name, last, after, limits.tolerance, floor)
+    if best.sum() > last.sum():
+        overall = paired_check(name, best, after, limits.tolerance, 0)
+        check = Check(
+            name, check.passed and overall.passed, f"{check.detail}; from the best accepted, {overall.detail}"
+        )
+    if not floor and not _regressed(int(best.sum()), 0, len(best), limits.tolerance):
+        warning = f"this check can never fail: losing all of the baseline's {best.mean():.2%} would be tolerated"
+        check = replace(check, detail=f"{check.detail}; {warning}", can_fail=False)
+    return check
+
+
+def compare(baseline: Baseline, record: Record, limits: Limits) -> Report:
+    last, nothing = outcomes_of(baseline.record), np.zeros(record.n, bool)
     checks = [
-        paired_check(
-            "clean accuracy", baseline.clean_correct, record.clean_correct, limits.tolerance, limits.min_clean
-        ),
-        paired_check("robust accuracy", baseline.robust, record.robust, limits.tolerance, limits.min_robust),
-        Check("gradient masking", not new_flags, f"new flags: {', '.join(new_flags)}" if new_flags else "no new flags"),
+        _against_accepted(kind, last.get(kind, nothing), baseline.best.get(kind, nothing), after, limits)
+        for kind, after in outcomes_of(record).items()
     ]
-    return Report(record, checks)
+    new_flags = sorted(record.masking_flags - baseline.record.masking_flags)
+    detail = f"new flags: {', '.join(new_flags)}" if new_flags else "no new flags"
+    return Report(record, [*checks, Check("gradient masking", not new_flags, detail)])

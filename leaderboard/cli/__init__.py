@@ -6,7 +6,7 @@ import traceback
 import typer
 
 from harness.errors import InputError, summary
-from leaderboard.cli import entries, measuring, publishing, training
+from leaderboard.cli import entries, gating, measuring, publishing, training
 from leaderboard.cli.options import takes_device
 
 BAD_INPUT = 2
@@ -20,7 +20,7 @@ app = typer.Typer(
 )
 for command in (
     training.reproduce, training.study, training.train, training.generate,
-    measuring.evaluate, measuring.diagnose, measuring.check,
+    measuring.evaluate, measuring.diagnose, gating.check,
     entries.submit, entries.verify, entries.profile, entries.merge,
     publishing.site, publishing.export,
 ):  # fmt: skip

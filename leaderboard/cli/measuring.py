@@ -5,11 +5,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Exit, Option
+from typer import Option
 
 from harness.errors import InputError, lookup
 from harness.record import PROTOCOL_VERSIONS, Record
-from harness.storage import write_text
 from leaderboard.cli import options as o
 from leaderboard.cli.subjects import card_of, one_threat, open_data, open_model, threats_of
 from zoo.spec import ModelSpec
@@ -109,39 +108,3 @@ def diagnose(
             open_model(spec, data).model, data[: n or SAMPLE], None, threat.norm, threat.eps, seed, surrogate=other
         )
     print(json.dumps(list(map(asdict, findings))) if as_json else "\n".join(map(str, findings)))
-
-
-@o.takes_model
-def check(
-    spec: ModelSpec,
-    baseline: Annotated[Path, Option(help="A folder that evaluate --out wrote.")],
-    source: o.DataSource = None,
-    seed: Annotated[int | None, Option(help="[default: the baseline's]")] = None,
-    tolerance: Annotated[float, Option(help="The drop in accuracy that is let pass, as a fraction.")] = 0.005,
-    min_clean: Annotated[float, Option(help="A floor, as a fraction.")] = 0,
-    min_robust: Annotated[float, Option(help="A floor, as a fraction.")] = 0,
-    markdown: Annotated[Path | None, Option(help="Write a summary here.")] = None,
-    junit: Annotated[Path | None, Option(help="Write JUnit XML here.")] = None,
-    update: Annotated[bool, Option("--update", help="Make the result the baseline, if it passes.")] = False,
-    as_json: o.AsJson = False,
-) -> None:
-    """Compare a model with a baseline, example by example. Exits with 1 if it has regressed."""
-    with o.chatter_to_stderr():
-        from harness.cluster import Cluster
-        from harness.data import data_of
-        from leaderboard import gate
-        from leaderboard.regression import Limits
-
-        limits, cluster = Limits(tolerance, min_clean, min_robust), Cluster.join()
-        data = data_of(gate.read_baseline(baseline), source)
-        report, result = gate.check(open_model(spec, data).model, baseline, data, limits, seed)
-    if cluster.leads:
-        if markdown:
-            write_text(markdown, report.markdown())
-        if junit:
-            write_text(junit, report.junit())
-        if update and report.passed:
-            result.save(baseline)
-        outcome = brief(report.record) | {"passed": report.passed, "checks": list(map(asdict, report.checks))}
-        print(json.dumps(outcome) if as_json else f"{report.record}\n{report}")
-    raise Exit(0 if report.passed else 1)
