@@ -9,7 +9,6 @@ from torch import nn
 from harness.errors import InputError, blamed_on, unknown
 from harness.layers import Normalize
 from zoo import architectures
-from zoo.architectures.mirrored import Mirrored
 from zoo.card import CARD_FILE, WEIGHTS_FILE, Card, pretrained_names, trained_folder
 from zoo.downloads import fetch
 from zoo.methods import METHODS
@@ -50,12 +49,7 @@ def load_model(spec: ModelSpec, shape: tuple[int, int, int] = (3, 32, 32), class
             model, statistics = _from_library(library, member, classes, pretrained=weights is None)
         elif folder := trained_folder(name):
             card = Card.read(folder / CARD_FILE)
-            recipe = card.recipe
-            model = architectures.build(
-                recipe.architecture, card.data.shape, card.classes, recipe.activation, recipe.phases
-            )
-            if recipe.mirror and recipe.flip:
-                model = Mirrored.of(model)
+            model = architectures.of_card(card)
             weights = weights or fetch(str(folder / WEIGHTS_FILE), card.weights_sha256)
         elif not architectures.is_architecture(name):
             raise _unknown(name)

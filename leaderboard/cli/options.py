@@ -49,7 +49,7 @@ Overwrite = Annotated[bool, Option("--overwrite", help="Replace other work that 
 AsJson = Annotated[bool, Option("--json", help="Print one JSON value.")]
 Results = Annotated[Path, Option(help="The folder of entries.")]
 RunCode = Annotated[bool, Option("--run-code", help="Run the submitter's Python, if the entry needs it.")]
-Scale = Annotated[str, Option(help="demo, cpu, gpu or paper.")]
+Scale = Annotated[str, Option(help="demo, cpu, scarce, gpu or paper.")]
 Settings = Annotated[
     list[str] | None, Option("--set", metavar="NAME=VALUE", help="Override a setting of the recipe or its defense.")
 ]
