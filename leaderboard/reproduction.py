@@ -23,7 +23,8 @@ from zoo.card import LOG_FILE, Card, ExtraData
 from zoo.defenses import defense_class
 from zoo.models import load_model
 from zoo.spec import ModelSpec
-from zoo.training import shuffled, train
+from zoo.splits import shuffled
+from zoo.training import train
 
 PROTOCOLS = [*BOARD_PROTOCOLS, "autoattack"]
 MAX_OVERLAP = 0.01  # public data sets hold a few duplicates

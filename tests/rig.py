@@ -70,7 +70,7 @@ def rig(name, progress=0.99, number=1, **settings):
     torch.manual_seed(0)
     parents = {parent: architectures.build(recipe.architecture, SHAPE, CLASSES).double() for parent in recipe.needs}
     defense = build_defense(recipe, data, CLASSES, parents, None, CPU, Cluster()).double()
-    batch = next(Batches(recipe, data, CLASSES, None, CPU, Cluster()).epoch(0))
+    batch = next(Batches(recipe.model_copy(update={"epochs": 1}), data, CLASSES, None, CPU, Cluster()).epoch(0))
     batch = replace(
         batch,
         ball=LinfBall(batch.images.double(), recipe.eps),

@@ -1,6 +1,7 @@
 """The defenses that are more than a loss against naive versions, and each defense against its defining property."""
 
 import copy
+from itertools import pairwise
 
 import pytest
 import torch
@@ -43,11 +44,14 @@ def test_free_replays_and_carries_its_perturbation():
 def test_yopo_is_pgd_with_the_body_run_once_per_pass(inner):
     r, calls = rig("yopo", passes=4, inner_steps=inner), []
     # The first layer is affine, so n inner steps are one PGD step of n times the size.
-    naive = sum(r.gradient(on(r, r.pgd(r.ce_sum, r.start, steps, inner * EPS / 4))) for steps in range(4))
+    points, naive = [r.pgd(r.ce_sum, r.start, steps, inner * EPS / 4) for steps in range(5)], 0
+    for before, after in pairwise(points):
+        slope = input_gradient(lambda hidden: ce(r.net[2:](hidden), r.y).mean(), r.net[:2](before))
+        naive = naive + r.gradient(on(r, before) + (slope * r.net[:2](after)).sum())
     r.net[1].register_forward_hook(lambda *_: calls.append("stem"))
     r.net[-1].register_forward_hook(lambda *_: calls.append("body"))
     assert_close(r.step(), naive)
-    assert (calls.count("body"), calls.count("stem"), r.updates.done) == (4, 4 + 3 * inner, 1)
+    assert (calls.count("body"), calls.count("stem"), r.updates.done) == (4, 4 * (2 + inner), 1)
 
 
 def test_adaptive_eps_follows_attack_success():
@@ -85,7 +89,7 @@ def test_ddi_descends_for_every_maximizer():
 
 @pytest.mark.parametrize("weights", [(0, 1, 0), (0.5, 0.7, -0.2)])
 def test_soup_is_the_weighted_mean(weights):
-    r = rig("soup", weights=weights, epochs=1)
+    r = rig("soup", weights=weights)
     parents = [r.defense.setup.parents[name].model[1].weight for name in r.defense.recipe.parents]
     assert_close(r.net[1].weight, sum(w * p for w, p in zip(weights, parents, strict=True)), atol=1e-6, rtol=0)
     assert all(recipes.recipe(name).start_from == "pgd-at" for name in r.defense.recipe.parents[1:])

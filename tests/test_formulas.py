@@ -107,7 +107,8 @@ def ibp(r):
 
 
 def fast_ibp(r):
-    margins, first, layers = intervals(r, EPS / 2)
+    grown = (0.25**4 + 4 * 0.25**3 * 0.25) / (0.25**4 + 4 * 0.25**3 * 0.75)  # half-way along the smoothed ramp
+    margins, first, layers = intervals(r, grown * EPS)
     penalty = 0
     for c, radius in layers:
         penalty = penalty + (0.5 - first / radius.mean()).relu() / 0.5
@@ -115,7 +116,7 @@ def fast_ibp(r):
         if active.any() and inactive.any():
             for ratio in c[active].sum() / -c[inactive].sum(), v[active].sum() / v[inactive].sum():
                 penalty = penalty + (0.5 - min(ratio, 1 / ratio)).relu() / 0.5
-    return ce(-margins, r.y).mean() + 0.5 * 0.5 * penalty / len(layers)
+    return ce(-margins, r.y).mean() + 0.5 * (1 - grown) * penalty / len(layers)
 
 
 def phase_shifted(r):

@@ -23,7 +23,8 @@ from zoo.card import Card, ExtraData
 from zoo.checkpoint import Checkpoint
 from zoo.monitor import collapsed
 from zoo.pools import Pool
-from zoo.training import build_defense, split
+from zoo.splits import split
+from zoo.training import build_defense
 from zoo.updates import Updates
 
 SHORT = {"epochs": 3, "epoch_size": 128, "validation": 20, "monitor": 8, "pool_size": 30, "generator_steps": 3}
@@ -52,14 +53,14 @@ def test_every_demo_recipe_learns_and_is_evaluated(name, trained, digits, plain)
     assert not card.recipe.certify or 0.5 < result.certified_accuracy <= result.robust_accuracy
 
 
-@pytest.mark.parametrize("scale", ["cpu", "gpu", "paper"])
+@pytest.mark.parametrize("scale", ["cpu", "scarce", "gpu", "paper"])
 @pytest.mark.parametrize("name", methods.METHODS)
 def test_every_recipe_builds_and_takes_a_step(name, scale):
     """On its own architecture, with small images and the shortest attack."""
     recipe = recipes.recipe(name, scale, {"batch_size": 2, "attack_steps": 1, "crop": 1, "compile": False})
     data = from_arrays(torch.rand(4, 3, 8, 8), torch.arange(4))
     parents = {
-        p: architectures.build(recipes.recipe(p, scale).architecture, data.shape, 4)
+        p: architectures.of_recipe(recipes.recipe(p, scale), data.shape, 4)
         for p in (*recipe.parents, recipe.start_from)
         if p
     }
@@ -316,5 +317,7 @@ def test_generation_resumes(trained, cli, monkeypatch):
 def test_the_unet_generator_runs(tmp_path):
     pytest.importorskip("diffusers")
     data = from_arrays(torch.rand(8, 3, 16, 16), torch.arange(8) % 2)
-    made = generation.generate("edm", 2, data, architectures.build("demo", data.shape, 2), tmp_path, steps=2)
+    made = generation.generate(
+        generation.Order("edm", 2, 2), data, architectures.build("demo", data.shape, 2), tmp_path
+    )
     assert np.load(made.path)["image"].shape == (2, 16, 16, 3)

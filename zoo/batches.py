@@ -40,12 +40,22 @@ class Batch:
         return self.ball.center
 
 
-def crop_and_flip(pixels: Tensor, draws: Draws, padding: int, flip: bool) -> Tensor:
+def _with_edges(pixels: Tensor, padding: int) -> Tensor:
+    for axis in 2, 3:
+        extent = pixels.shape[axis]
+        places = torch.arange(-padding, extent + padding, device=pixels.device)
+        pixels = pixels.index_select(axis, places.clamp(0, extent - 1))
+    return pixels
+
+
+def crop_and_flip(pixels: Tensor, draws: Draws, padding: int, flip: bool, edge: bool = False) -> Tensor:
+    """The padding is black, or repeats the `edge`."""
     count, _, height, width = pixels.shape
     chances = draws.uniform(3)
     if padding:
         top, left = (chances[:, :2] * (2 * padding + 1)).long().unbind(1)
-        crops = F.pad(pixels, [padding] * 4).unfold(2, height, 1).unfold(3, width, 1)
+        padded = _with_edges(pixels, padding) if edge else F.pad(pixels, [padding] * 4)
+        crops = padded.unfold(2, height, 1).unfold(3, width, 1)
         pixels = crops[torch.arange(count, device=pixels.device), :, top, left]
     images = as_unit_range(pixels)
     return choose(chances[:, 2] < 0.5, images.flip(3), images) if flip else images
@@ -116,7 +126,7 @@ class Batches:
     def _augmented(self, numbers: range, index: Tensor, pixels: Tensor, labels: Tensor) -> Iterator[Batch]:
         recipe, size, steps = self.recipe, self.recipe.batch_size, self.per_epoch * self.recipe.epochs
         draws = self.draws.forks(numbers)
-        images = crop_and_flip(pixels, draws.fork("crop"), recipe.crop, recipe.flip)
+        images = crop_and_flip(pixels, draws.fork("crop"), recipe.crop, recipe.flip, recipe.crop_padding == "edge")
         targets = F.one_hot(labels, self.classes).float()
         if recipe.mix:
             images, targets = mix(images, targets, draws.fork("mix"), recipe.mix, size)

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, Field
 from harness.record import DataInfo, Sha256
 from harness.storage import Document, Frozen
 from zoo.recipe import Recipe
+from zoo.seen import SeenImages
 
 CARD_FILE = "model.json"
 WEIGHTS_FILE = "weights.safetensors"
@@ -27,7 +28,7 @@ class ExtraData(Frozen):
 
 
 class Card(Document):
-    # Format 1 lacks `parents`, `training_images` and the recipe's later fields, whose defaults are what it meant.
+    # Format 1 lacks `parents`, `seen` and the recipe's later fields, whose defaults are what it meant.
     format: Annotated[Literal[1, 2], AfterValidator(lambda _: 2)] = 2  # type: ignore[assignment]
     recipe: Recipe
     data: DataInfo
@@ -43,7 +44,7 @@ class Card(Document):
     own_seconds: float
     parent_seconds: float
     environment: dict[str, str]
-    training_images: str | None = None  # a sketch of those that were trained on
+    seen: SeenImages | None = None  # the images of `data` that were trained on
 
     @property
     def train_seconds(self) -> float:

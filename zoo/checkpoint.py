@@ -17,14 +17,18 @@ FORMAT = 1
 class Checkpoint:
     path: Path
     identity: str  # of the run; state from any other is refused
+    overwrite: bool = False  # or else ignored, and replaced by the first write
 
     def read(self) -> dict[str, Any] | None:
         if not self.path.exists():
             return None
         saved = load_torch_file(self.path)
-        if (saved.get("format"), saved.get("identity")) != (FORMAT, self.identity):
+        if not isinstance(saved, dict) or (saved.get("format"), saved.get("identity")) != (FORMAT, self.identity):
+            if self.overwrite:
+                return None
             raise InputError(
-                f"{self.path} is the state of a run with other settings or data; choose another folder, or delete it"
+                f"{self.path} is the state of a run with other settings or data; "
+                "choose another folder, or use --overwrite"
             )
         state: dict[str, Any] = saved["state"]
         return state

@@ -109,7 +109,9 @@ class Defense(nn.Module):
         points = start.clone()
         adam = torch.optim.Adam([points], maximize=True, capturable=points.is_cuda)
         for step in range(recipe.attack_steps):
-            adam.param_groups[0]["lr"] = recipe.attack_adam * (1 if 2 * step < recipe.attack_steps else 0.1)
+            adam.param_groups[0]["lr"] = recipe.attack_adam * (
+                1 if 2 * step < recipe.attack_steps else recipe.attack_adam_drop
+            )
             points.grad = engine.gradient(points, objective)[2]
             adam.step()
             points.copy_(ball.project(points))

@@ -1,12 +1,12 @@
 """Making a pool of synthetic images. Both the generator's training and the sampling resume."""
 
 import math
-import shutil
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -23,12 +23,30 @@ from harness.storage import Document, replacing
 from harness.subject import in_eval_mode, own_generators, seed_globally, weights_sha256
 from zoo.checkpoint import Checkpoint
 from zoo.diffusion import LARGEST_DENSE_INPUT, PRETRAINED_DDPM, Edm, PretrainedDdpm, sample
+from zoo.forecast import Forecast
+from zoo.recipe import Recipe
 
 SAMPLING_STEPS = 20
 SAVE_EVERY = 250
 WIDE_FROM_STEPS = 10_000  # a shorter run does better with a small network
 OVERSAMPLING = {"ddpm": 1, "edm": 5}
-POOL_FILE = "pool.npz"
+POOL_FILE, SUMMARY_FILE, SHARDS = "pool.npz", "pool.json", "shards"
+
+
+@dataclass(frozen=True)
+class Order:
+    """The pool to make."""
+
+    kind: str
+    count: int
+    steps: int  # of the generator's training
+    seed: int = 0
+    pretrained: bool = True
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> Self:
+        assert recipe.generator
+        return cls(recipe.generator, recipe.pool_size, recipe.generator_steps, recipe.seed, recipe.pretrained_generator)
 
 
 class Generated(Document):
@@ -69,6 +87,7 @@ def _train_edm(data: Data, classes: int, steps: int, seed: int, checkpoint: Chec
         model.load_state_dict(saved["model"])
         optimizer.load_state_dict(saved["optimizer"])
         done, seconds = saved["done"], saved["seconds"]
+    forecast = Forecast("training the generator", steps - done, device)
     with progress("training the generator", steps - done) as advance:
         for first in range(done, steps, SAVE_EVERY):
             started, done = time.perf_counter(), min(first + SAVE_EVERY, steps)
@@ -76,10 +95,12 @@ def _train_edm(data: Data, classes: int, steps: int, seed: int, checkpoint: Chec
             for step in range(first, done):
                 index = torch.randint(len(data), (batch_size,))
                 optimizer.param_groups[0]["lr"] = peak * min((step + 1) / 100, 1) * (1 - step / steps)
-                with _precision(data, device), torch.enable_grad():
-                    loss = model.loss(2 * data.images(index, device) - 1, data.labels[index].to(device) % classes)
-                loss.backward()
-                optimizer.step()
+                images, labels = 2 * data.images(index, device) - 1, data.labels[index].to(device) % classes
+                with forecast.step():
+                    with _precision(data, device), torch.enable_grad():
+                        loss = model.loss(images, labels)
+                    loss.backward()
+                    optimizer.step()
                 optimizer.zero_grad()
                 advance(1)
             seconds += time.perf_counter() - started
@@ -90,93 +111,85 @@ def _train_edm(data: Data, classes: int, steps: int, seed: int, checkpoint: Chec
 
 
 def _generator(
-    kind: str, data: Data, classes: int, steps: int, seed: int, checkpoint: Checkpoint, cluster: Cluster
+    order: Order, data: Data, classes: int, checkpoint: Checkpoint, cluster: Cluster
 ) -> tuple[nn.Module, float, str]:
-    """The model, the seconds that it took to train, and how a row describes it."""
+    """The model, the seconds that it took to train, and what it has seen."""
     # The public DDPM has seen CIFAR-10's training set alone. For other data it would be outside data.
-    if kind == "ddpm" and data.info.is_cifar10:
-        return PretrainedDdpm(), 0.0, f"sampled from {PRETRAINED_DDPM}"
-    model, seconds = cluster.from_leader(lambda: _train_edm(data, classes, steps, seed, checkpoint))
-    conditioning = "a class-conditional" if kind == "edm" else "an unconditional"
-    return model, seconds, f"sampled from {conditioning} diffusion model trained on the training set"
+    if order.kind == "ddpm" and order.pretrained and data.info.is_cifar10:
+        return PretrainedDdpm(), 0.0, f"{PRETRAINED_DDPM}, which had seen all 50,000 training images but no label"
+    model, seconds = cluster.from_leader(lambda: _train_edm(data, classes, order.steps, order.seed, checkpoint))
+    conditioning = "a class-conditional" if order.kind == "edm" else "an unconditional"
+    return model, seconds, f"{conditioning} diffusion model that had seen only the {len(data):,} labelled images"
+
+
+def origin_of(pool: Path) -> str | None:
+    """Where a file's images came from, if `generate` made it."""
+    summary = pool.with_name(SUMMARY_FILE)
+    return Generated.read(summary).note if pool.name == POOL_FILE and summary.exists() else None
+
+
+def _is_made(folder: Path, identity: str, overwrite: bool) -> bool:
+    summary = folder / SUMMARY_FILE
+    if summary.exists() and Generated.read(summary).identity == identity:
+        return (folder / POOL_FILE).exists()
+    # Shards without a summary are left by a kill between writing the pool and its summary.
+    if not overwrite and (summary.exists() or ((folder / POOL_FILE).exists() and not (folder / SHARDS).exists())):
+        raise InputError(f"{folder} holds a pool made with other settings; choose another folder, or use --overwrite")
+    return False
 
 
 def generate(
-    kind: str,
-    count: int,
-    data: Data,
-    labeller: nn.Module,
-    folder: Path,
-    steps: int,
-    seed: int = 0,
-    cluster: Cluster | None = None,
+    order: Order, data: Data, labeller: nn.Module, folder: Path, overwrite: bool = False, cluster: Cluster | None = None
 ) -> Made:
-    """Write `count` labelled images like `data` to folder/pool.npz, under the keys `image` and `label`.
+    """Write labelled images like `data` to folder/pool.npz, under the keys `image` and `label`.
 
     `ddpm` samples without classes, and the labeller names each image. `edm` samples five times as many by class, and
     keeps those in which the labeller has most confidence. Processes share the sampling, and so need a shared disk.
     """
     cluster, device = cluster or Cluster(), best_device()
-    identity = f"{kind} {count} {steps} {seed} {data.sha256} {weights_sha256(labeller)}"
-    summary = folder / "pool.json"
-    if not summary.exists():
-        classes = int(data.labels.max()) + 1 if kind == "edm" else 1
+    identity = f"{order.kind} {order.count} {order.steps} {order.seed} {data.sha256} {weights_sha256(labeller)}"
+    identity += "" if order.pretrained else " own"
+    if not cluster.from_leader(lambda: _is_made(folder, identity, overwrite)):
+        classes = int(data.labels.max()) + 1 if order.kind == "edm" else 1
+        checkpoint = Checkpoint(folder / "generator.pt", identity, overwrite)
         with own_generators(device):
-            model, seconds, note = _generator(
-                kind, data, classes, steps, seed, Checkpoint(folder / "generator.pt", identity), cluster
-            )
+            model, seconds, origin = _generator(order, data, classes, checkpoint, cluster)
         model = model.to(device, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
-        shards = _sample_shards(
-            model, labeller, data, classes, count * OVERSAMPLING[kind], seed, folder, identity, cluster
-        )
-        cluster.from_leader(
-            lambda: _assemble(
-                shards, count, folder, Generated(identity=identity, note=f"{note}; model-labelled", seconds=seconds)
-            )
-        )
-    made = Generated.read(summary)
-    if made.identity != identity:
-        raise InputError(f"{folder} holds a pool made with other settings; choose another folder, or delete it")
+        shards = _sample_shards(model, labeller, data, classes, order, checkpoint, cluster)
+        summary = Generated(identity=identity, note=f"sampled from {origin}; model-labelled", seconds=seconds)
+        cluster.from_leader(lambda: _assemble(shards, order.count, folder, summary))
+    made = Generated.read(folder / SUMMARY_FILE)
     return Made(folder / POOL_FILE, made.note, made.seconds)
 
 
 def _sample_shards(
-    model: nn.Module,
-    labeller: nn.Module,
-    like: Data,
-    classes: int,
-    count: int,
-    seed: int,
-    folder: Path,
-    identity: str,
-    cluster: Cluster,
+    model: nn.Module, labeller: nn.Module, like: Data, classes: int, order: Order, beside: Checkpoint, cluster: Cluster
 ) -> list[Checkpoint]:
-    device = best_device()
+    device, count = best_device(), order.count * OVERSAMPLING[order.kind]
     size = 1000 if device.type == "cuda" or math.prod(like.shape) <= LARGEST_DENSE_INPUT else 50
     starts = range(0, count, size)
-    shards = [Checkpoint(folder / "shards" / f"{size}-{start}.pt", identity) for start in starts]
-    with progress("sampling", count) as advance, torch.no_grad():
-        for start, shard in list(zip(starts, shards, strict=True))[cluster.rank :: cluster.size]:
-            if not shard.read():
-                started, numbers = (time.perf_counter(), torch.arange(start, min(start + size, count), device=device))
-                with _precision(like, device):
-                    images = sample(
-                        model, Draws(numbers.int()).fork(seed).normal(*like.shape), numbers % classes, SAMPLING_STEPS
-                    )
-                pixels = ((images + 1) * 127.5).round().to(torch.uint8).cpu()
-                confidence, labels = predict(labeller, Data(pixels, numbers.cpu()))
-                if classes > 1:
-                    # An image that the labeller reads as another class ranks last.
-                    confidence, labels = (confidence * (labels == numbers.cpu() % classes), numbers.cpu() % classes)
-                shard.write(
-                    {
-                        "pixels": pixels,
-                        "labels": labels,
-                        "confidence": confidence,
-                        "seconds": time.perf_counter() - started,
-                    }
-                )
-            advance(size * cluster.size)
+    shards = [replace(beside, path=beside.path.parent / SHARDS / f"{size}-{start}.pt") for start in starts]
+    mine = list(zip(starts, shards, strict=True))[cluster.rank :: cluster.size]
+    missing = [(start, shard) for start, shard in mine if not shard.read()]
+    forecast = Forecast("sampling", len(missing) * SAMPLING_STEPS * cluster.leads, device)
+
+    def denoiser(*inputs: Tensor) -> Tensor:
+        with forecast.step(), _precision(like, device):
+            estimate: Tensor = model(*inputs)
+        return estimate
+
+    with progress("sampling", len(missing)) as advance, torch.no_grad():
+        for start, shard in missing:
+            started, numbers = time.perf_counter(), torch.arange(start, min(start + size, count))
+            noise, asked = Draws(numbers.int().to(device)).fork(order.seed).normal(*like.shape), numbers % classes
+            images = sample(denoiser, noise, asked.to(device), SAMPLING_STEPS)
+            pixels = ((images + 1) * 127.5).round().to(torch.uint8).cpu()
+            confidence, labels = predict(labeller, Data(pixels, numbers))
+            if classes > 1:  # an image that the labeller reads as another class ranks last
+                confidence, labels = confidence * (labels == asked), asked
+            seconds = time.perf_counter() - started
+            shard.write({"pixels": pixels, "labels": labels, "confidence": confidence, "seconds": seconds})
+            advance(1)
     cluster.gather(None)
     return shards
 
@@ -198,7 +211,11 @@ def _assemble(shards: list[Checkpoint], count: int, folder: Path, summary: Gener
     masks = most_confident(torch.cat(confidence), torch.cat(labels), count).split([len(part) for part in labels])
     kept = ((c["pixels"][mask], c["labels"][mask]) for c, mask in zip(contents(), masks, strict=True) if mask.any())
     pool = from_batches(kept)
+    (folder / SUMMARY_FILE).unlink(missing_ok=True)
     with replacing(folder / POOL_FILE) as draft, draft.open("wb") as file:
         np.savez(file, image=pool.pixels.permute(0, 2, 3, 1).numpy(), label=pool.labels.numpy())
-    summary.model_copy(update={"seconds": round(summary.seconds + sum(seconds), 2)}).write(folder / "pool.json")
-    shutil.rmtree(folder / "shards")
+    summary.model_copy(update={"seconds": round(summary.seconds + sum(seconds), 2)}).write(folder / SUMMARY_FILE)
+    for shard in shards:
+        shard.path.unlink()
+    with suppress(OSError):  # it stays if it holds anything else
+        (folder / SHARDS).rmdir()

@@ -13,6 +13,19 @@ Share = Annotated[float, Field(ge=0, lt=1)]
 # (progress from 0 to 1, value); for the learning rate, the value is a share of its peak
 Schedule = tuple[tuple[float, float], ...]
 MOMENTUM = 0.9
+# Left out of a run's identity while they have their defaults, so that a run which began without them resumes.
+LATER_FIELDS = (
+    "revision",
+    "attack_adam_drop",
+    "normalize",
+    "norm_momentum",
+    "momentum",
+    "average_statistics",
+    "crop_padding",
+    "labelled",
+    "pretrained_generator",
+    "check_every",
+)
 
 
 class Recipe(Frozen):
@@ -100,6 +113,12 @@ class Recipe(Frozen):
     @property
     def threat(self) -> Threat:
         return Threat.parse(self.norm, self.eps)
+
+    @property
+    def identity(self) -> str:
+        """All that decides the course of training, in which `mirror` plays no part."""
+        unused = {name for name in LATER_FIELDS if getattr(self, name) == type(self).model_fields[name].default}
+        return self.model_dump_json(exclude={"mirror", *unused})
 
     @property
     def needs(self) -> list[str]:

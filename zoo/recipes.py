@@ -4,9 +4,29 @@ from collections.abc import Mapping
 from typing import Any
 
 from harness.errors import blamed_on, lookup
-from zoo.methods import METHODS, OTHER, Method, Settings
+from harness.threat import Threat
+from zoo.methods import METHODS, OTHER, Method, Settings, usual_eps
 from zoo.recipe import Recipe, drops_at, peak_at
 
+_CPU: Settings = dict(
+    architecture="slim",
+    activation="silu",
+    eps="8/255",
+    epochs=6,
+    batch_size=256,
+    optimizer="muon",
+    lr=0.1,
+    schedule=peak_at(0.1),
+    attack_steps=2,
+    attack_step_size=0.75,
+    crop=0,
+    select="last",
+    validation=1000,
+    monitor=250,
+    half_weights=True,
+    pool_size=200,
+    generator_steps=400,
+)
 SCALES: dict[str, Settings] = {
     "demo": dict(
         architecture="demo",
@@ -25,27 +45,12 @@ SCALES: dict[str, Settings] = {
         pool_size=4000,
         generator_steps=2500,
     ),
-    "cpu": dict(
-        architecture="slim",
-        activation="silu",
-        eps="8/255",
-        epochs=6,
-        batch_size=256,
-        optimizer="muon",
-        lr=0.1,
-        schedule=peak_at(0.1),
-        attack_steps=2,
-        attack_step_size=0.75,
-        crop=0,
-        select="last",
-        validation=1000,
-        monitor=250,
-        half_weights=True,
-        pool_size=200,
-        generator_steps=400,
-    ),
+    "cpu": _CPU,
+    # Few images and many epochs, so that training overfits, which is what most of the methods are for.
+    "scarce": dict(_CPU, labelled=5000, epochs=200, crop=4, check_every=10, pool_size=5000, generator_steps=3000),
     "gpu": dict(
         architecture="preact-resnet18",
+        normalize="channels",
         eps="8/255",
         epochs=30,
         lr=0.2,
@@ -65,22 +70,27 @@ SCALES: dict[str, Settings] = {
         generator_steps=400_000,
     ),
 }
-DEFAULT_DATA = {"demo": "digits", "cpu": "cifar10", "gpu": "cifar10", "paper": "cifar10"}
+DEFAULT_DATA = dict.fromkeys(SCALES, "cifar10") | {"demo": "digits"}
 
 # Overrides that also apply to the recipes which a recipe builds on.
 INHERITED = {
     "seed",
     "architecture",
     "activation",
+    "normalize",
     "epoch_size",
     "batch_size",
     "train_size",
+    "labelled",
     "validation",
     "monitor",
+    "check_every",
     "crop",
     "flip",
     "compile",
 }
+_OF_THE_SOUP = {"name", "scale", "defense", "parents", "start_from", "norm", "eps", "epochs", "mirror", "certify"}
+INGREDIENT_SETTINGS = Recipe.model_fields.keys() - _OF_THE_SOUP
 
 
 def method_of(name: str) -> Method:
@@ -90,19 +100,46 @@ def method_of(name: str) -> Method:
     return lookup(METHODS, name, "recipe")
 
 
+def run_name(name: str, seed: int, scale: str = "cpu") -> str:
+    """Of a row or its folder. The scale is named only where several share a folder."""
+    return name + f"-{scale}" * (scale != "cpu") + f"-seed{seed}" * bool(seed)
+
+
+def _standard(method: Method, scale: str) -> Settings:
+    """The recipe as the zoo has it, before any override."""
+    defaults = lookup(SCALES, scale, "scale")
+    if scale == "paper":
+        return defaults | method.always | method.scales.get(scale, {})
+    length = {"epochs": max(1, round(defaults["epochs"] * method.length))}
+    merged = defaults | length | method.always | method.scales.get("short", {})
+    if scale == "scarce":  # the same network and optimizer as `cpu`, for another length
+        merged |= method.scales.get("cpu", {}) | {"epochs": merged["epochs"]}
+    return merged | method.scales.get(scale, {})
+
+
+def _implied(name: str, scale: str, standard: Settings, overrides: Settings) -> Settings:
+    """What follows from the user's settings, unless they say otherwise."""
+    implied: Settings = {}
+    if (standard | overrides).get("pool"):
+        # An outside pool takes the place of generated or held-back images. Only `rst` labels one of the user's.
+        relabelled = name == "rst" and "pool" in overrides
+        implied |= dict(generator=None, held_back=0, labeller="plain" if relabelled else None)
+        implied |= dict(pool_kind="synthetic") if standard.get("generator") else {}
+    norm = Threat.parse(str(overrides.get("norm", standard.get("norm", "Linf"))), 0).norm
+    if norm != standard.get("norm", "Linf"):
+        implied["eps"] = usual_eps(norm, scale)
+    return implied
+
+
 def recipe(name: str, scale: str = "demo", overrides: Mapping[str, Any] | None = None) -> Recipe:
     """Settings that are not fields of `Recipe` go to the defense."""
-    method, defaults, overrides = method_of(name), lookup(SCALES, scale, "scale"), dict(overrides or {})
-    short = {} if scale == "paper" else {"epochs": max(1, round(defaults["epochs"] * method.length))}
-    merged = defaults | short | method.always
-    merged |= (method.scales.get("short", {}) if short else {}) | method.scales.get(scale, {})
-    if overrides.get("pool"):
-        # An outside pool takes the place of generated or held-back images.
-        merged |= dict(generator=None, held_back=0, labeller="plain" if name == "rst" else None)
-        merged |= dict(pool_kind="synthetic") if method.always.get("generator") else {}
-    merged |= overrides
-    fields = {key: merged.pop(key) for key in list(merged) if key in Recipe.model_fields}
+    method, overrides = method_of(name), dict(overrides or {})
+    standard = _standard(method, scale)
     with blamed_on(f"bad setting for {name}"):
+        merged = standard | _implied(name, scale, standard, overrides) | overrides
+        if merged["defense"] == "soup" and merged["epochs"]:
+            merged |= dict(epochs=0, ingredient_epochs=merged["epochs"])
+        fields = {key: merged.pop(key) for key in list(merged) if key in Recipe.model_fields}
         return Recipe.model_validate(
             {"name": method.title if ".py:" in name else name, "scale": scale, "settings": merged} | fields
         )
@@ -110,4 +147,12 @@ def recipe(name: str, scale: str = "demo", overrides: Mapping[str, Any] | None =
 
 def parent_overrides(child: Recipe, parent: str, overrides: Mapping[str, Any]) -> Settings:
     inherited = {key: value for key, value in overrides.items() if key in INHERITED}
-    return inherited | ({"held_back": child.held_back} if parent == "rst-labeller" else {})
+    if parent == "rst-labeller":
+        inherited["held_back"] = child.held_back
+    if child.defense == "soup":  # all of its training is its ingredients'
+        inherited |= {key: value for key, value in overrides.items() if key in INGREDIENT_SETTINGS}
+        if epochs := child.settings.get("ingredient_epochs"):
+            inherited["epochs"] = epochs
+        if "eps" in overrides and recipe(parent, child.scale).threat.norm == child.threat.norm:
+            inherited["eps"] = overrides["eps"]
+    return inherited

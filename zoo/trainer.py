@@ -19,6 +19,7 @@ from zoo.batches import Batch, Batches
 from zoo.card import COLLAPSED, DIVERGED
 from zoo.checkpoint import Checkpoint
 from zoo.defense import Defense
+from zoo.forecast import Forecast
 from zoo.monitor import Row, accuracies, collapsed, tensorboard
 from zoo.network import Network
 from zoo.replay import Replayed
@@ -38,6 +39,10 @@ class History:
     alarms: list[str] = field(default_factory=list)
     seconds: float = 0.0
     stopped: bool = False
+
+    @property
+    def epochs(self) -> int:
+        return int(self.log[-1]["epoch"]) if self.log else 0
 
 
 def weights_of(net: Network) -> Weights:
@@ -59,7 +64,10 @@ class Trainer:
         total = self.recipe.epochs * batches.per_epoch * defense.updates_per_batch()
         self.updates = Updates(self.recipe, [p for p in defense.parameters() if p.requires_grad], total, self.cluster)
         averaged = defense.exports() if self.recipe.averaging else []
-        self.averages = [Average(net, defense.setup.new_network(), self.recipe.averaging) for net in averaged]
+        self.averages = [
+            Average(net, defense.setup.new_network(), self.recipe.averaging, self.recipe.average_statistics)
+            for net in averaged
+        ]
         self.candidates = [average.net for average in self.averages] or defense.exports()
         self.modules = nn.ModuleList([defense, *self.averages])
         self.history = History(weights_of(self.candidates[0]), weights_of(self.candidates[0]))
@@ -68,9 +76,14 @@ class Trainer:
     def fit(self, checkpoint: Checkpoint, log_folder: Path) -> History:
         if saved := self.cluster.from_leader(checkpoint.read):
             self._restore(saved)
+        recipe, history = self.recipe, self.history
+        steps = (recipe.epochs - history.epochs) * self.batches.per_epoch
+        forecast = Forecast(f"training {recipe.name}", steps * self.cluster.leads, self.batches.device)
         with tensorboard(log_folder if self.cluster.leads else None) as log:
-            while len(self.history.log) < self.recipe.epochs and not self.history.stopped:
-                if row := self._review(self._train_epoch()):
+            while history.epochs < recipe.epochs and not history.stopped:
+                epochs = range(history.epochs, min(history.epochs + recipe.check_every, recipe.epochs))
+                losses = [self._train_epoch(epoch, forecast) for epoch in epochs]
+                if row := self._review(epochs.stop, sum(losses) / len(losses)):
                     log(row)
                 if self.cluster.leads:
                     checkpoint.write(self._state())
@@ -81,8 +94,8 @@ class Trainer:
         for average in self.averages:
             average.update(self.updates.done)
 
-    def _train_epoch(self) -> float:
-        epoch, started = len(self.history.log), time.perf_counter()
+    def _train_epoch(self, epoch: int, forecast: Forecast) -> float:
+        started = time.perf_counter()
         # For defenses that draw from the global generators.
         seed_globally(stable_hash(self.recipe.seed, epoch, self.cluster.rank), self.batches.device)
         self.defense.train()
@@ -90,7 +103,8 @@ class Trainer:
             f"{self.recipe.name}, epoch {epoch + 1} of {self.recipe.epochs}", self.batches.per_epoch
         ) as advance:
             for batch in self.batches.epoch(epoch):
-                self.step(batch)
+                with forecast.step():
+                    self.step(batch)
                 advance(1)
         self.defense.finish_epoch()
         # Each process has seen its own share of every batch.
@@ -103,7 +117,7 @@ class Trainer:
         self.history.seconds += time.perf_counter() - started
         return loss
 
-    def _review(self, loss: float) -> Row | None:
+    def _review(self, epoch: int, loss: float) -> Row | None:
         """Measure the epoch, keep its weights if they are good, and raise any alarm."""
         history, threat = self.history, self.recipe.threat
         if (
@@ -122,10 +136,10 @@ class Trainer:
             }
 
         choice, measured = self.cluster.from_leader(measure)
-        row = {"epoch": len(history.log) + 1, "seconds": round(history.seconds, 2), "loss": round(loss, 5)} | measured
+        row = {"epoch": epoch, "seconds": round(history.seconds, 2), "loss": round(loss, 5)} | measured
         history.last = weights_of(self.candidates[choice])
         if all(row["validation_pgd"] >= earlier["validation_pgd"] for earlier in history.log):
-            history.best, history.best_epoch = history.last, len(history.log) + 1
+            history.best, history.best_epoch = history.last, epoch
         history.log.append(row)
         if COLLAPSED not in history.alarms and collapsed(history.log):
             self._alarm(COLLAPSED, stop=self.recipe.stop_on_collapse)
@@ -136,8 +150,7 @@ class Trainer:
         self.history.stopped = stop
         if self.cluster.leads:
             console.print(
-                f"{self.recipe.name}: {alarm}"
-                + (f"; stopped after {len(self.history.log)} good epochs" if stop else "")
+                f"{self.recipe.name}: {alarm}" + (f"; stopped after {self.history.epochs} good epochs" if stop else "")
             )
 
     def _state(self) -> dict[str, Any]:

@@ -1,56 +1,46 @@
 """`train`: from a recipe and data to a folder of weights, with whatever the recipe builds on."""
 
-import shutil
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
 import torch
-from safetensors.torch import save_file
 
 from harness.cluster import Cluster
 from harness.data import Data, load_data
 from harness.draws import stable_hash
-from harness.errors import InputError, blamed_on
+from harness.errors import blamed_on
 from harness.hardware import autotuning, best_device, environment, keep_freed_memory
-from harness.storage import claim_folder, file_sha256, replacing, write_text
+from harness.storage import claim_folder, file_sha256
 from harness.subject import own_generators, seed_globally
 from zoo import architectures, recipes
 from zoo.batches import Batches
-from zoo.card import CARD_FILE, COLLAPSED, LOG_FILE, WEIGHTS_FILE, Card, ExtraData
+from zoo.card import CARD_FILE, COLLAPSED, WEIGHTS_FILE, Card, ExtraData
 from zoo.checkpoint import Checkpoint
 from zoo.defense import Defense, Setup
 from zoo.defenses import defense_class
 from zoo.models import load
 from zoo.network import Network
 from zoo.pools import Pool, make_pool
+from zoo.published_pools import pool_path
 from zoo.recipe import Recipe
-from zoo.trainer import History, Trainer, Weights
+from zoo.run_folder import STATE_FILE, RunFolder, ancestors, places_of_parents
+from zoo.seen import SeenImages
+from zoo.splits import split
+from zoo.trainer import Trainer
+
+COMPILED_VARIANTS = 256
 
 
-@dataclass(frozen=True)
-class Splits:
-    labelled: Data
-    held_back: Data
-    validation: Data
-
-
-def shuffled(data: Data, purpose: str) -> torch.Tensor:
-    """An order that no seed changes, so that all runs on the data share their splits."""
-    return torch.randperm(len(data), generator=torch.Generator().manual_seed(stable_hash(purpose)))
-
-
-def split(data: Data, recipe: Recipe) -> Splits:
-    order, count = shuffled(data, "validation"), min(recipe.validation, len(data) // 5)
-    rest = order[count:][: recipe.train_size]
-    labelled = round(len(rest) * (1 - recipe.held_back))
-    if not count or not labelled:
-        raise InputError(f"{len(data)} examples are too few to train and validate on")
-    return Splits(data[rest[:labelled]], data[rest[labelled:]], data[order[:count]])
+def check_recipe(recipe: Recipe) -> None:
+    """Refuse all that can be refused without the data, before any time is spent."""
+    defense_class(recipe.defense).check(recipe)
+    architectures.check_names(recipe.architecture, recipe.activation)
+    if recipe.pool:
+        pool_path(recipe.pool)
 
 
 def train(
@@ -67,9 +57,11 @@ def train(
 ) -> Card:
     """Train a recipe into the folder `out`, resuming if it was killed and returning at once if it is done.
 
-    `settings` override the recipe's. `test` is only used to keep its images out of a pool.
+    `settings` override the recipe's. `test` is only used to keep its images out of a pool. With `overwrite`, a model
+    that is in the way stays until the new one has finished.
     """
     recipe, cluster = recipes.recipe(name, scale, settings), cluster or Cluster.join()
+    check_recipe(recipe)
     folder = Path(out or f"runs/{scale}/{recipe.name}")
     if not isinstance(data, Data):
         source = data or recipes.DEFAULT_DATA[scale]
@@ -78,16 +70,15 @@ def train(
             test = load_data(source, "test")
             test = None if test.sha256 == data.sha256 else test  # a file with no splits
     recipe.threat.check_fits(data.pixels[0].numel())
-    defense_class(recipe.defense).check(recipe)
-    inputs = _input_hashes(recipe)
+    parents = places_of_parents(recipe, parents_in or folder / "parents")
+    run = _Run(recipe, data, test, _input_hashes(recipe), RunFolder(folder), parents, overwrite, cluster)
     with ExitStack() as stack:
-        if done := cluster.from_leader(lambda: _claim(folder, recipe, data, inputs, overwrite, stack)):
+        cluster.from_leader(lambda: stack.enter_context(claim_folder(folder)))
+        if done := cluster.from_leader(lambda: run.folder.finished(recipe, data, run.inputs, parents, overwrite)):
             return done
-        parents = {}
-        for parent in recipe.needs:
-            place = (parents_in or folder / "parents") / parent
-            if not cluster.from_leader(partial(_serves, place, recipe, data, trusted=parents_in is not None)):
-                inherited = recipes.parent_overrides(recipe, parent, settings or {})
+        for parent, place in parents.items():
+            inherited = recipes.parent_overrides(recipe, parent, settings or {})
+            if not (parents_in and cluster.from_leader(partial(_serves, place, parent, scale, inherited, data))):
                 train(
                     parent,
                     scale,
@@ -98,43 +89,40 @@ def train(
                     overwrite=overwrite,
                     cluster=cluster,
                 )
-            parents[parent] = place
-        with own_generators(best_device()), torch.enable_grad(), autotuning(True):
-            return _train(recipe, data, test, inputs, folder, parents, cluster)
+        with _ready_to_train(best_device()):
+            return run.train()
 
 
-def _serves(parent: Path, child: Recipe, data: Data, trusted: bool) -> bool:
-    """Whether a finished row in a shared folder can be built on as it is, without taking its lock."""
-    if not trusted or not (parent / CARD_FILE).exists():
-        return False
-    card = Card.read(parent / CARD_FILE)
-    return card.data.sha256 == data.sha256 and (card.recipe.scale, card.recipe.seed) == (child.scale, child.seed)
+@contextmanager
+def _ready_to_train(device: torch.device) -> Iterator[None]:
+    keep_freed_memory()
+    with (
+        torch.cuda.device(device) if device.type == "cuda" else nullcontext(),  # where graphs are recorded
+        # Rows share compiled code where their networks agree. Dynamo counts the rest against one limit, of 8.
+        torch._dynamo.config.patch(recompile_limit=COMPILED_VARIANTS),
+        own_generators(device),
+        torch.enable_grad(),
+        autotuning(True),
+    ):
+        yield
+
+
+def _serves(place: Path, name: str, scale: str, inherited: Mapping[str, Any], data: Data) -> bool:
+    """Whether a finished row in a shared folder has all that a child asks of it, and so needs no lock."""
+    card, wanted = RunFolder(place).card, recipes.recipe(name, scale, inherited)
+    asked = {"scale", "seed", "revision", "architecture", "activation", "normalize", *inherited}
+    return (
+        card is not None
+        and card.data.sha256 == data.sha256
+        and card.recipe.model_dump(mode="json", include=asked) == wanted.model_dump(mode="json", include=asked)
+    )
 
 
 def _input_hashes(recipe: Recipe) -> list[str]:
-    names = filter(None, (recipe.defense.rpartition(":")[0], recipe.pool))
+    code = recipe.defense.rpartition(":")[0]
+    paths = filter(None, (code and Path(code).expanduser(), recipe.pool and pool_path(recipe.pool)))
     with blamed_on("cannot read the pool"):
-        return [file_sha256(Path(name).expanduser()) for name in names]
-
-
-def _claim(
-    folder: Path, recipe: Recipe, data: Data, inputs: list[str], overwrite: bool, stack: ExitStack
-) -> Card | None:
-    stack.enter_context(claim_folder(folder))
-    if not (folder / CARD_FILE).exists():
-        return None
-    card = Card.read(folder / CARD_FILE)
-    same_recipe = card.recipe.model_dump(mode="json") == recipe.model_dump(mode="json")
-    if same_recipe and (card.data.sha256, card.inputs) == (data.sha256, inputs):
-        return card
-    if not overwrite:
-        raise InputError(
-            f"{folder} holds a model trained with other settings, code or data; "
-            "choose another folder, or use --overwrite"
-        )
-    shutil.rmtree(folder / "pool", ignore_errors=True)
-    (folder / CARD_FILE).unlink()
-    return None
+        return [file_sha256(Path(path)) for path in paths]
 
 
 def build_defense(
@@ -149,7 +137,8 @@ def build_defense(
     def new_network() -> Network:
         model = architectures.of_recipe(recipe, data.shape, classes, data)
         if recipe.start_from:
-            model.load_state_dict(parents[recipe.start_from].state_dict())
+            with blamed_on(f"cannot start from {recipe.start_from}, whose network differs"):
+                model.load_state_dict(parents[recipe.start_from].state_dict())
         return Network(model, recipe, device, data.shape)
 
     # By name too, so that two plain models of one seed differ.
@@ -159,73 +148,51 @@ def build_defense(
     return defense_class(recipe.defense)(setup).to(device)
 
 
-def _train(
-    recipe: Recipe,
-    data: Data,
-    test: Data | None,
-    inputs: list[str],
-    folder: Path,
-    parents: Mapping[str, Path],
-    cluster: Cluster,
-) -> Card:
-    keep_freed_memory()
-    device, splits = best_device(), split(data, recipe)
-    classes = data.classes or int(data.labels.max()) + 1
-    models = {name: cluster.from_leader(partial(load, place)) for name, place in parents.items()}
-    pool = make_pool(
-        recipe,
-        splits.labelled,
-        splits.held_back,
-        [splits.validation, *filter(None, [test])],
-        models.get(recipe.labeller or ""),
-        classes,
-        folder / "pool",
-        cluster,
-    )
-    defense = build_defense(recipe, splits.labelled, classes, models, pool, device, cluster)
-    batches = Batches(recipe, splits.labelled, classes, pool, device, cluster)
-    trained = recipe.model_dump_json(exclude={"mirror"})  # it plays no part in training
-    checkpoint = Checkpoint(folder / "state.pt", f"{trained} {data.sha256} {pool and len(pool)}" + "".join(inputs))
-    history = Trainer(defense, batches, splits.validation).fit(checkpoint, folder / "tensorboard")
+@dataclass(frozen=True)
+class _Run:
+    recipe: Recipe
+    data: Data
+    test: Data | None
+    inputs: list[str]
+    folder: RunFolder
+    parents: Mapping[str, Path]
+    overwrite: bool
+    cluster: Cluster
 
-    def finish() -> Card:
-        earlier = sum(Card.read(place / CARD_FILE).own_seconds for place in _ancestors(parents))
-        best = recipe.select == "best" or (recipe.stop_on_collapse and COLLAPSED in history.alarms)
-        _save(history, history.best if best else history.last, recipe, folder)
-        card = Card(
-            recipe=recipe,
-            data=data.info,
-            classes=classes,
-            inputs=inputs,
-            extra_data=pool.description if pool else ExtraData(),
-            weights_sha256=file_sha256(folder / WEIGHTS_FILE),
-            selected_epoch=history.best_epoch if best else len(history.log),
-            alarms=history.alarms,
-            own_seconds=round(history.seconds + (pool.seconds if pool else 0), 2),
-            parent_seconds=round(earlier, 2),
-            environment=environment(device) | {"processes": str(cluster.size)},
-        )
-        card.write(folder / CARD_FILE)
-        checkpoint.path.unlink(missing_ok=True)
-        return card
+    def train(self) -> Card:
+        recipe, data, cluster, folder = self.recipe, self.data, self.cluster, self.folder.path
+        device, splits = best_device(), split(data, recipe)
+        classes = data.classes or int(data.labels.max()) + 1
+        models = {name: cluster.from_leader(partial(load, place)) for name, place in self.parents.items()}
+        reserved, labeller = [splits.validation, *filter(None, [self.test])], models.get(recipe.labeller or "")
+        pool = make_pool(recipe, splits, reserved, labeller, classes, folder / "pool", self.overwrite, cluster)
+        defense = build_defense(recipe, splits.labelled, classes, models, pool, device, cluster)
+        batches = Batches(recipe, splits.labelled, classes, pool, device, cluster)
+        identity = f"{recipe.identity} {data.sha256} {pool and len(pool)}" + "".join(self.inputs)
+        checkpoint = Checkpoint(folder / STATE_FILE, identity, self.overwrite)
+        history = Trainer(defense, batches, splits.validation).fit(checkpoint, folder / "tensorboard")
 
-    return cluster.from_leader(finish)
+        def finish() -> Card:
+            earlier = sum(Card.read(place / CARD_FILE).own_seconds for place in ancestors(self.parents))
+            best = recipe.select == "best" or (recipe.stop_on_collapse and COLLAPSED in history.alarms)
+            self.folder.save(history, history.best if best else history.last, recipe.half_weights)
+            card = Card(
+                recipe=recipe,
+                data=data.info,
+                classes=classes,
+                inputs=self.inputs,
+                parents={name: Card.read(place / CARD_FILE).weights_sha256 for name, place in self.parents.items()},
+                extra_data=pool.description if pool else ExtraData(),
+                weights_sha256=file_sha256(folder / WEIGHTS_FILE),
+                selected_epoch=history.best_epoch if best else history.epochs,
+                alarms=history.alarms,
+                own_seconds=round(history.seconds + (pool.seconds if pool else 0), 2),
+                parent_seconds=round(earlier, 2),
+                environment=environment(device) | {"processes": str(cluster.size)},
+                seen=SeenImages.of(data.digests[splits.trained.numpy()]),
+            )
+            card.write(folder / CARD_FILE)
+            checkpoint.path.unlink(missing_ok=True)
+            return card
 
-
-def _ancestors(parents: Mapping[str, Path]) -> set[Path]:
-    """The folders of all that a recipe builds on, each once. They lie side by side."""
-    found = set(parents.values())
-    for place in parents.values():
-        found |= _ancestors({name: place.parent / name for name in Card.read(place / CARD_FILE).recipe.needs})
-    return found
-
-
-def _save(history: History, selected: Weights, recipe: Recipe, folder: Path) -> None:
-    if recipe.half_weights:
-        # BatchNorm's variances can pass float16's range, and the vectors are small anyway.
-        selected = {name: tensor.half() if tensor.ndim > 1 else tensor for name, tensor in selected.items()}
-    files = {WEIGHTS_FILE: selected, "best.safetensors": history.best, "last.safetensors": history.last}
-    for name, weights in files.items():
-        with replacing(folder / name) as draft:
-            save_file(weights, draft)
-    write_text(folder / LOG_FILE, pd.DataFrame(history.log).to_csv(index=False) if history.log else "epoch\n")
+        return cluster.from_leader(finish)

@@ -1,6 +1,7 @@
 """The optimizer, its schedule and the all-reduce, behind the two calls that a defense makes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 from harness.cluster import Cluster
 from zoo.muon import Muon
-from zoo.recipe import Recipe
+from zoo.recipe import MOMENTUM, Recipe
 
 
 def _optimizers(recipe: Recipe, parameters: list[nn.Parameter], rate: Tensor) -> list[torch.optim.Optimizer]:
@@ -21,7 +22,7 @@ def _optimizers(recipe: Recipe, parameters: list[nn.Parameter], rate: Tensor) ->
     options: dict[str, Any] = {"lr": rate, "weight_decay": recipe.weight_decay, "fused": rate.is_cuda}
     if recipe.optimizer == "adam":
         return [torch.optim.Adam(groups, capturable=rate.is_cuda, **options)]
-    descent = torch.optim.SGD(groups, momentum=0.9, nesterov=recipe.optimizer != "sgd", **options)
+    descent = torch.optim.SGD(groups, momentum=MOMENTUM, nesterov=recipe.optimizer != "sgd", **options)
     return [descent, Muon(filters, rate)] if filters else [descent]
 
 
@@ -31,8 +32,10 @@ class Updates:
     def __init__(self, recipe: Recipe, parameters: list[nn.Parameter], total: int, cluster: Cluster) -> None:
         self.recipe, self.parameters, self.total, self.cluster = recipe, parameters, total, cluster
         device = parameters[0].device
-        rates = [recipe.learning_rate((update + 0.5) / total) for update in range(total)]
-        self.rates, self.rate = torch.tensor(rates, device=device), torch.zeros((), device=device)
+        moments = [(update + 0.5) / total for update in range(total)]
+        schedule = [(recipe.learning_rate(moment), recipe.momentum_at(moment)) for moment in moments]
+        self.schedule, self.rate = torch.tensor(schedule, device=device), torch.zeros((), device=device)
+        self.cycles = recipe.optimizer != "adam" and any(value != MOMENTUM for _, value in recipe.momentum)
         self.done = torch.zeros((), dtype=torch.long, device=device)
         self.optimizers = _optimizers(recipe, parameters, self.rate)
         self.loss_sum, self.losses = torch.zeros((), device=device), torch.zeros((), device=device)
@@ -56,11 +59,30 @@ class Updates:
             parameter.grad = gradient
         if self.recipe.clip:
             nn.utils.clip_grad_norm_(used, self.recipe.clip)
-        self.rate.copy_(self.rates.take(self.done.clamp_max(self.total - 1)))
-        for optimizer in self.optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
+        rate, momentum = self.schedule.index_select(0, self.done.clamp_max(self.total - 1).view(1))[0].unbind()
+        self.rate.copy_(rate)
+        with self._at_momentum(momentum, used) if self.cycles else nullcontext():
+            for optimizer in self.optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
         self.done += 1
+
+    @contextmanager
+    def _at_momentum(self, momentum: Tensor, used: list[nn.Parameter]) -> Iterator[None]:
+        """SGD takes its momentum from Python, which a replayed step cannot change. So its velocities are scaled."""
+        state = self.optimizers[0].state
+
+        def moving() -> tuple[list[Tensor], list[Tensor]]:
+            weights: list[Tensor] = [weight for weight in used if "momentum_buffer" in state.get(weight, ())]
+            return weights, [state[weight]["momentum_buffer"] for weight in weights]
+
+        if velocities := moving()[1]:
+            torch._foreach_mul_(velocities, momentum / MOMENTUM)
+        yield
+        if self.recipe.optimizer != "sgd":  # Nesterov's step looks ahead by the momentum once more
+            weights, velocities = moving()
+            with torch.no_grad():
+                torch._foreach_sub_(weights, torch._foreach_mul(velocities, self.rate * (momentum - MOMENTUM)))
 
     def _note(self, loss: Tensor) -> None:
         self.loss_sum += loss.detach().float()

@@ -138,22 +138,23 @@ def generate(
     seed: OptionalSeed = None,
     settings: o.Settings = None,
     out: Annotated[Path | None, Option(help="[default: runs/SCALE/KIND-pool]")] = None,
+    overwrite: o.Overwrite = False,
 ) -> None:
     """Make a pool of synthetic images, for `train --set pool=FILE`. A killed run resumes."""
     overrides = o.parse_settings(settings, seed) | ({"pool_size": count} if count else {})
-    recipe = recipes.recipe(lookup({"ddpm": "ddpm-data", "edm": "edm-data"}, kind, "generator"), scale, overrides)
+    name = lookup({"ddpm": "ddpm-data", "edm": "edm-data"}, kind, "generator")
+    recipe = recipes.recipe(name, scale, overrides | {"pool": None, "generator": kind})
 
     from harness.cluster import Cluster
     from harness.data import load_data
     from zoo import generation, models, training
+    from zoo.splits import split
 
     out, data = (out or Path("runs", scale, f"{kind}-pool"), load_data(source or recipes.DEFAULT_DATA[scale], "train"))
     if labeller is None:
-        labeller = str(out / "labeller")
-        training.train("plain", scale, data, labeller, settings=recipes.parent_overrides(recipe, "plain", overrides))
-    labelled, cluster = training.split(data, recipe).labelled, Cluster.join()
-    made = generation.generate(
-        kind, recipe.pool_size, labelled, models.load(labeller), out, recipe.generator_steps, recipe.seed, cluster
-    )
+        labeller, inherited = str(out / "labeller"), recipes.parent_overrides(recipe, "plain", overrides)
+        training.train("plain", scale, data, labeller, settings=inherited, overwrite=overwrite)
+    labelled, cluster = split(data, recipe).labelled, Cluster.join()
+    made = generation.generate(generation.Order.of(recipe), labelled, models.load(labeller), out, overwrite, cluster)
     if cluster.leads:
         print(f"{made.path}: {recipe.pool_size:,} images, {made.note}")

@@ -8,7 +8,7 @@ from functools import partial
 from torch import nn
 
 from harness.data import Data
-from harness.errors import lookup
+from harness.errors import lookup, unknown
 from zoo.architectures import convnets, resnets
 from zoo.architectures.convnets import Activation, Shape
 from zoo.architectures.inputs import normalizing
@@ -41,6 +41,12 @@ WIDE = re.compile(r"wrn-(\d{2,3})-(\d{1,2})")
 
 def is_architecture(name: str) -> bool:
     return name in ARCHITECTURES or bool(WIDE.fullmatch(name))
+
+
+def check_names(name: str, activation: str) -> None:
+    lookup(ACTIVATIONS, activation, "activation")
+    if not is_architecture(name):
+        raise unknown(name, ARCHITECTURES, "architecture")
 
 
 def build(name: str, shape: Shape, classes: int, activation: str = "relu", phases: int = 0) -> nn.Module:

@@ -12,8 +12,15 @@ from zoo.updates import Updates
 class Awp(PgdAt):
     replayable = True
     gamma: float = 0.01
+    warmup: float = 0.0  # the share of training before the weights are shifted
+
+    def branch(self, batch: Batch) -> str:
+        return "warm-up" if batch.progress < self.warmup else "shifted"
 
     def step(self, batch: Batch, updates: Updates) -> None:
+        if self.branch(batch) == "warm-up":
+            super().step(batch, updates)
+            return
         adversarial = self.perturb(batch)
         weights = [weight for weight in self.net.parameters() if weight.ndim > 1]
         with buffers_kept(self):

@@ -16,6 +16,13 @@ from zoo.batches import Batch
 from zoo.defenses.ibp import Ibp
 
 SMALL = 1e-12
+KNEE, POWER = 0.25, 4
+
+
+def smoothed(along: Tensor) -> Tensor:
+    """A ramp from 0 to 1 that starts as a power, and from the knee on follows its tangent."""
+    slope = POWER * KNEE ** (POWER - 1)
+    return (along.clamp_max(KNEE) ** POWER + slope * (along - KNEE).relu()) / (KNEE**POWER + slope * (1 - KNEE))
 
 
 def shortfall(ratio: Tensor, tolerance: float) -> Tensor:
@@ -45,6 +52,9 @@ class FastIbp(Ibp):
             if isinstance(layer, nn.Conv2d | nn.Linear):
                 nn.init.normal_(layer.weight, std=math.sqrt(2 * math.pi) / layer.weight[0].numel())
         self.input_scale = 1 / float(layers[0].std.mean()) if isinstance(layers[0], Normalize) else 1.0
+
+    def grown(self, batch: Batch) -> Tensor:
+        return smoothed(super().grown(batch))
 
     def ball(self, batch: Batch) -> LinfBall:
         # Tightness is a ratio of radii, so it needs one above 0 from the first step.

@@ -25,6 +25,7 @@ class Ikl(Awp):
     alpha: float = 20.0
     beta: float = 4.0
     gamma: float = 0.005
+    warmup: float = 0.05
     temperature: float = 4.0
     ramp: float = 0.5
 

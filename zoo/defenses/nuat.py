@@ -1,5 +1,6 @@
 """NuAT (Sriramanan et al., 2021): CE(Z(X), Y) + lambda ||Z(X') - Z(X)||_* / B, with a single-step attack."""
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -24,15 +25,16 @@ class Nuat(Defense):
         return "penalized" if batch.number % 2 else "plain"
 
     def perturb(self, batch: Batch) -> Tensor:
-        engine, ball = self.frozen(), batch.ball
-        clean = engine.logits(batch.images) if self.branch(batch) == "penalized" else None
+        with torch.no_grad():  # in training mode, as the authors have it, though the attack is not
+            clean = self.net.eager(batch.images)
+        engine, ball, penalized = self.frozen(), batch.ball, self.branch(batch) == "penalized"
 
         def objective(logits: Tensor) -> Tensor:
-            return F.cross_entropy(logits, batch.targets) + (0 if clean is None else self.penalty(batch, clean, logits))
+            return F.cross_entropy(logits, batch.targets) + (self.penalty(batch, clean, logits) if penalized else 0)
 
         start = ball.project(batch.images + ball.radius / 2 * batch.draws.signs(*batch.images.shape[1:]))
         return ascend(engine, ball, objective, start, steps=1, step_size=1)
 
     def loss(self, batch: Batch, adversarial: Tensor) -> Tensor:
-        clean = self.net(batch.images)
-        return F.cross_entropy(clean, batch.targets) + self.penalty(batch, clean, self.net(adversarial))
+        perturbed, clean = self.net(adversarial), self.net(batch.images)
+        return F.cross_entropy(clean, batch.targets) + self.penalty(batch, clean, perturbed)

@@ -5,12 +5,16 @@ theta = sum_i w_i theta_i, over fine-tunings of one ancestor for different norms
 
 import math
 
+from pydantic import PositiveInt
+
 from harness.errors import InputError
 from zoo.defense import Defense
 
 
 class Soup(Defense):
     weights: tuple[float, ...] = (0.6, 0.2, 0.2)
+    # A soup takes no step, so the epochs that a user asks for go to its ingredients.
+    ingredient_epochs: PositiveInt | None = None
 
     def prepare(self) -> None:
         states = [self.setup.parents[name].state_dict() for name in self.recipe.parents]

@@ -1,11 +1,13 @@
 """TRADES (Zhang et al., 2019): CE(z(x), y) + beta KL(p(x) || p(x')), with x' maximizing that KL."""
 
+from contextlib import nullcontext
 from typing import Literal
 
 from torch import Tensor
 from torch.nn import functional as F
 
 from harness.objectives import cross_entropy, kl
+from harness.subject import buffers_kept
 from zoo.batches import Batch
 from zoo.defense import Defense, near
 from zoo.network import Network
@@ -37,6 +39,8 @@ class Trades(Defense):
     start: Start = "near"
     # Rebuffi et al. attack KL(mixed label || p(x')), which has cross-entropy's gradient.
     attack_labels: bool = False
+    # Their BatchNorm keeps running statistics of the adversarial images alone.
+    clean_statistics: bool = True
 
     def perturb(self, batch: Batch) -> Tensor:
         if self.attack_labels:
@@ -44,4 +48,6 @@ class Trades(Defense):
         return trades_attack(self, self.net, batch, self.start)
 
     def loss(self, batch: Batch, adversarial: Tensor) -> Tensor:
-        return trades_loss(self.net(batch.images), self.net(adversarial), batch.targets, self.beta)
+        with nullcontext() if self.clean_statistics else buffers_kept(self.net):
+            clean = self.net(batch.images)
+        return trades_loss(clean, self.net(adversarial), batch.targets, self.beta)

@@ -1,6 +1,7 @@
 """YOPO-m-n (Zhang et al., 2019): after each of m full passes, n ascent steps through the first layer alone.
 
-With h the first layer and q = dCE/dh, those steps maximize <sg q, h(x')>. One update follows all m passes.
+With h the first layer and q = dCE/dh, those steps maximize <sg q, h(x')>. After them the first layer also
+gets that product's weight gradient, which about doubles its own. One update follows all m passes.
 """
 
 import torch
@@ -21,12 +22,13 @@ class Yopo(Defense):
     def step(self, batch: Batch, updates: Updates) -> None:
         stem, body, frozen_stem = self.net.split()
         adversarial = batch.ball.sample(batch.draws)
-        for remaining in reversed(range(self.passes)):
+        for _ in range(self.passes):
             hidden = self.net.through(stem, adversarial)
             hidden.retain_grad()
             updates.backward(F.cross_entropy(self.net.logits_through(body, hidden), batch.targets))
-            for _ in range(self.inner_steps if remaining else 0):
+            for _ in range(self.inner_steps):
                 leaf = adversarial.detach().requires_grad_()
                 (gradient,) = torch.autograd.grad(frozen_stem(leaf), leaf, hidden.grad)
                 adversarial = batch.ball.step(adversarial, gradient, self.alpha)
+            self.net.through(stem, adversarial).backward(hidden.grad)
         updates.update()
