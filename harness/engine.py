@@ -1,5 +1,6 @@
 """An attack's only access to a model: counted forward and gradient passes."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from harness.errors import InputError, summary
 from harness.hardware import out_of_memory
 from harness.objectives import Objective
 from harness.patching import Patcher
@@ -17,6 +19,11 @@ Forward = Callable[[Tensor], Tensor]
 T = TypeVar("T")
 LARGEST_LOGIT = 1e30
 WHOLE_BATCH = 2**30  # for training, where splitting a batch would change the method
+# What torch says of a model that has no derivative, as opposed to one whose backward pass is broken.
+NO_DERIVATIVE = re.compile(
+    r"call numpy\(\) on Tensor that requires grad|derivative for .* is not implemented"
+    r"|must implement either the backward|don't support automatic differentiation|no autograd formula was registered"
+)
 
 
 @dataclass
@@ -38,6 +45,12 @@ def _finite(logits: Tensor) -> Tensor:
     return logits.nan_to_num(-LARGEST_LOGIT, LARGEST_LOGIT, -LARGEST_LOGIT)
 
 
+def magnitude(logits: Tensor) -> float:
+    """The size of the logits that decide, for tolerances to scale with. Classes hidden with -1e9 do not count."""
+    first, second = logits.nan_to_num(0, 0).flatten(0, -2).topk(2).values.unbind(1)
+    return float(torch.maximum(first.abs().max(), second.abs().min()))
+
+
 @dataclass(frozen=True)
 class Engine:
     forward: Forward
@@ -46,7 +59,7 @@ class Engine:
     noise: float = 0.0
     # Passes to average, for a random model (expectation over transformation).
     repeats: int = 1
-    # Whether a failed backward pass counts as a zero gradient: only for a stranger's model, which the probes then flag.
+    # Whether the model is a stranger's, which may have no gradient: that counts as zero, and the probes flag it.
     tolerant: bool = False
     # Copies of `forward` that may run at the same time.
     lanes: tuple[Forward, ...] = ()
@@ -90,16 +103,19 @@ class Engine:
             # The objective knows the labels of all the rows, so a part of them is padded out.
             padding = (0, 0, rows.start, len(points) - rows.start - len(leaf))
             value = objective(F.pad(logits, padding))[rows] if any(padding) else objective(logits)
-            (gradient,) = torch.autograd.grad(value.sum(), leaf)
-            return logits.detach(), value.detach(), gradient.contiguous()
+            if self.tolerant and not value.requires_grad:
+                return logits, value, torch.zeros_like(leaf)
+            (gradient,) = torch.autograd.grad(value.sum(), leaf, materialize_grads=self.tolerant)
+            return logits.detach(), value.detach(), gradient.detach().contiguous()
 
         try:
             with torch.enable_grad():
                 logits, value, gradient = map(_joined, zip(*self._in_batches(len(points), one_batch), strict=True))
-        except RuntimeError as error:
-            if out_of_memory(error) or not self.tolerant:
+        except Exception as error:
+            if out_of_memory(error) or not self.tolerant or isinstance(error, InputError):
                 raise
-            # The graph is cut or the model leaves torch. Any other error comes up again here.
+            if not NO_DERIVATIVE.search(str(error)):
+                raise InputError(f"the model fails when its input gradient is taken: {summary(error)}") from error
             logits = _finite(self.outputs(points))
             value, gradient = objective(logits), torch.zeros_like(points)
         self.meter.forward += len(points)

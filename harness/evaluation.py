@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,11 @@ from harness.ball import ABSOLUTE_SLACK, LinfBall
 from harness.bounds import margin_bounds
 from harness.cluster import Cluster
 from harness.data import Data, as_data
-from harness.engine import Engine, Forward, Meter
+from harness.engine import Engine, Forward, Meter, magnitude
 from harness.errors import InputError, lookup
 from harness.fast_copy import Cost, cost_per_image, fast_engine, fitting_batch_size
 from harness.hardware import environment, keep_freed_memory
+from harness.identity import Options
 from harness.journal import Block, Identity, Journal
 from harness.judge import Judge
 from harness.objectives import without
@@ -29,7 +31,7 @@ from harness.protocols import PROTOCOLS
 from harness.record import PROTOCOL_VERSIONS, RECORD_FILE, Audit, ModelInfo, Record, identifying_facts
 from harness.replay import Replay, fingerprint, replay_on
 from harness.result import Result
-from harness.run import Run
+from harness.run import EOT_DRAWS, Run
 from harness.statistics import interval
 from harness.storage import claim_folder
 from harness.subject import as_logits, borrowed, device_of, seed_globally, weights_sha256
@@ -50,6 +52,7 @@ def evaluate(
     *,
     replay: Replay | None = None,
     surrogate: nn.Module | None = None,
+    eot_draws: int = EOT_DRAWS,
     certify: bool = False,
     claimed_accuracy: float | None = None,
     allow_chance: bool = False,
@@ -63,6 +66,7 @@ def evaluate(
 
     `images` is an NCHW array beside `labels`, or alone a Dataset, a DataLoader or a `harness.data.Data`.
     `replay` holds adversarial images to verify first. `surrogate` lends its gradients to a transfer attack.
+    `eot_draws` is the number of passes over which each gradient of a random model is averaged.
     `certify` adds interval bounds. With `out`, the result is saved in that folder and a killed run resumes from it.
     Under torchrun, every process makes the same call and gets the same result.
     """
@@ -72,9 +76,12 @@ def evaluate(
         raise InputError(f"certified bounds are for Linf, not {threat.norm}")
     if surrogate is not None and protocol != "adaptive":
         raise InputError("only the adaptive protocol uses a surrogate")
+    if not isinstance(eot_draws, Integral) or eot_draws < 1:
+        raise InputError(f"the number of EOT draws must be a whole number, 1 or more, not {eot_draws!r}")
     data = as_data(images, labels)
     with ExitStack() as stack:
         run, net, cost = stack.enter_context(prepared(model, data, threat, seed, device, batch_size, cluster))
+        run.eot_draws = int(eot_draws)
         preflight.check_clean(run, claimed_accuracy, allow_chance)
         certified = _certify(run, net) if certify else None
         info = ModelInfo(
@@ -141,7 +148,7 @@ def prepared(
         if not random:
             preflight.check_independent(engine, few)
         # Even float32 gives slightly different logits in batches of different sizes.
-        engine = replace(engine, noise=1e-5 * float(engine.outputs(few).nan_to_num(0, 0, 0).abs().max()))
+        engine = replace(engine, noise=2e-5 * magnitude(engine.outputs(few)))
         run = Run(data, threat, seed, Judge(engine, random), place, cluster or Cluster.join(), classes, net)
         if run.cluster.size > 1 and len(set(run.cluster.gather((data.sha256, weights_sha256(net), threat, seed)))) > 1:
             raise InputError(
@@ -198,6 +205,7 @@ def _record(
         protocol_version=PROTOCOL_VERSIONS[protocol],
         threat=run.threat,
         seed=run.seed,
+        options=Options(eot_draws=run.eot_draws if run.judge.random else None, certify=certified is not None),
         model=model,
         data=data.info,
         n=n,

@@ -123,7 +123,7 @@ def _copy(model: nn.Module, device: torch.device, dtype: torch.dtype, rewrite: b
 
     def forward(images: Tensor) -> Tensor:
         with _precision(device, dtype):
-            return as_logits(net(images))
+            return as_logits(net(images.clone()))  # the model may change its input in place
 
     return _with_scaled_gradients(forward) if dtype == torch.float16 else forward
 

@@ -2,17 +2,47 @@
 
 import os
 import platform
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import metadata
 
 import torch
 
+from harness.errors import InputError
+
+DEVICE_VARIABLE = "EPSBOARD_DEVICE"
+
 
 def best_device() -> torch.device:
-    if torch.cuda.is_available():
-        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-    return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+    """The one that `choose_device` chose, else the fastest."""
+    if chosen := os.environ.get(DEVICE_VARIABLE):
+        return usable_device(chosen)
+    return usable_device("cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu")
+
+
+def choose_device(name: str) -> None:
+    """For `--device`: from now on this process, and those that it starts, work there."""
+    device = usable_device(name)
+    os.environ[DEVICE_VARIABLE] = name
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
+def usable_device(name: torch.device | str) -> torch.device:
+    """Under torchrun, a bare `cuda` is this process's own card."""
+    named = re.fullmatch(r"(cpu|cuda|mps)(?::(\d+))?", str(name).strip().lower())
+    if not named:
+        raise InputError(f"unknown device {str(name)!r}; choose from cpu, mps, cuda and cuda:N")
+    kind, number = named.groups()
+    if kind == "cpu":
+        return torch.device(kind)
+    count = torch.get_device_module(kind).device_count()
+    if number is None and kind == "cuda" and count:
+        number = os.environ.get("LOCAL_RANK") or torch.cuda.current_device()
+    if int(number or 0) >= count:
+        raise InputError(f"there is no device {kind}:{number or 0}: torch finds {count} of that kind here")
+    return torch.device(kind, int(number or 0))
 
 
 def fast_dtype(device: torch.device) -> torch.dtype:
@@ -30,9 +60,10 @@ def keep_freed_memory() -> None:
 
 
 def out_of_memory(error: BaseException) -> bool:
-    # The CPU and MPS allocators raise a plain RuntimeError.
+    # The CPU and MPS allocators raise a plain RuntimeError, which Windows words in its own way.
     worded = isinstance(error, RuntimeError) and any(
-        words in str(error) for words in ("out of memory", "can't allocate memory")
+        words in str(error)
+        for words in ("out of memory", "can't allocate memory", "not enough memory", "bad allocation", "bad_alloc")
     )
     return worded or isinstance(error, MemoryError | torch.OutOfMemoryError)
 

@@ -1,16 +1,18 @@
 """What an evaluation found, in the form in which it is stored."""
 
 import math
-import re
 from dataclasses import dataclass
-from pathlib import PurePath
-from typing import TYPE_CHECKING, Annotated, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
+from harness.data_info import DataInfo as DataInfo
 from harness.evidence import Evidence
+from harness.identity import Function, Identity, Options
+from harness.identity import Sha256 as Sha256
+from harness.packing import Column
 from harness.statistics import interval
 from harness.storage import Document, Frozen
 from harness.threat import Threat
@@ -24,6 +26,7 @@ RECORD_FILE = "result.json"
 PERTURBATIONS_FILE = "perturbations.npz"
 MISCLASSIFIED = "misclassified"
 NEAR_CHANCE = "near-chance"
+TRAINING_IMAGES = "training-images"
 FLAGS = {
     "random": "The model gives different outputs for the same input, so single gradients are noise.",
     "softmax-output": "The model returns probabilities, whose gradients vanish where it is confident.",
@@ -33,14 +36,12 @@ FLAGS = {
     "misleading-gradient": "Input gradients do not predict how the outputs change.",
     "black-box-wins": "An attack without gradients did better than the attacks with them.",
     NEAR_CHANCE: "Clean accuracy is near chance.",
+    TRAINING_IMAGES: "The model was trained on these images, so both accuracies are too high.",
 }
-CIFAR10_CLASSES = "airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"
-
-Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
 def masking(flags: list[str]) -> set[str]:
-    return set(flags) - {NEAR_CHANCE}
+    return set(flags) - {NEAR_CHANCE, TRAINING_IMAGES}
 
 
 def identifying_facts(model: str, data: str, threat: Threat, protocol: str, version: int, seed: int) -> dict[str, str]:
@@ -58,26 +59,6 @@ class ModelInfo(Frozen):
     sha256: Sha256
     parameters: int
     classes: int
-
-
-class DataInfo(Frozen):
-    source: str
-    sha256: Sha256
-    shape: tuple[int, int, int]
-    preprocessing: str
-    image_size: int | None = None
-
-    @property
-    def name(self) -> str:
-        return PurePath(self.source).name
-
-    @property
-    def is_cifar10(self) -> bool:
-        """By its name and shape, so a copy counts too."""
-        return self.shape == (3, 32, 32) and bool(re.search(r"cifar-?10(?!0)", self.source.lower()))
-
-    def class_name(self, label: int) -> str:
-        return CIFAR10_CLASSES[label] if self.is_cifar10 and label < len(CIFAR10_CLASSES) else f"class {label}"
 
 
 class Audit(Frozen):
@@ -103,11 +84,15 @@ class Finding:
 
 
 class Record(Document):
+    # Format 1 lacks `function`, `options` and `evidence`.
+    format: Literal[1, 2] = 2  # type: ignore[assignment]
     protocol: str
     protocol_version: int
     threat: Threat
     seed: int
+    options: Options = Options()
     model: ModelInfo
+    function: Function | None = None
     data: DataInfo
     n: int = Field(gt=0)
     clean_accuracy: float
@@ -121,10 +106,10 @@ class Record(Document):
     backward_passes: int
     seconds: float
     environment: dict[str, str]
-    labels: list[int]
-    predictions: list[int]
-    broken_by: list[str | None]
-    certified: list[bool] | None = None
+    labels: Column[int]
+    predictions: Column[int]
+    broken_by: Column[str | None]
+    certified: Column[bool] | None = None
 
     @model_validator(mode="after")
     def _figures_follow_from_outcomes(self) -> Self:
@@ -154,6 +139,19 @@ class Record(Document):
     def facts(self) -> dict[str, str]:
         return identifying_facts(
             self.model.sha256, self.data.sha256, self.threat, self.protocol, self.protocol_version, self.seed
+        )
+
+    @property
+    def identity(self) -> Identity:
+        return Identity(
+            weights=self.model.sha256,
+            function=self.function,
+            data=self.data.sha256,
+            threat=self.threat,
+            protocol=self.protocol,
+            protocol_version=self.protocol_version,
+            seed=self.seed,
+            options=self.options.model_copy(update={"certify": self.certified is not None}),
         )
 
     @property

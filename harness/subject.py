@@ -4,9 +4,10 @@ import copy
 import hashlib
 import random
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import chain
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -104,6 +105,11 @@ def buffers_kept(model: nn.Module) -> Iterator[None]:
             setattr(module, name, buffer)
 
 
+def reentrant_checkpoints_allowed() -> AbstractContextManager[Any]:
+    """They refuse `autograd.grad`, since it would not reach the weights inside them. It does reach their inputs."""
+    return mock.patch.object(torch.autograd, "_is_checkpoint_valid", return_value=True)
+
+
 @contextmanager
 def borrowed(model: nn.Module, device: torch.device) -> Iterator[nn.Module]:
     """The model in eval mode and float32: itself where it can be, else a copy."""
@@ -113,5 +119,5 @@ def borrowed(model: nn.Module, device: torch.device) -> Iterator[nn.Module]:
         if narrow or any(t.is_inference() for t in tensors) or (tensors and device_of(model) != device):
             with blamed_on(f"the model cannot be copied to float32 on {device}; convert it yourself"):
                 model = copy.deepcopy(model).to(device, torch.float32)
-        with in_eval_mode(model), weights_frozen(model), buffers_kept(model):
+        with in_eval_mode(model), weights_frozen(model), buffers_kept(model), reentrant_checkpoints_allowed():
             yield model
