@@ -1,16 +1,20 @@
 """From where weights are kept to a local file whose hash has been checked."""
 
 import hashlib
+import json
 import urllib.request
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from pathlib import Path
+
+from safetensors.torch import save_file
 
 from harness.errors import InputError, blamed_on
 from harness.storage import cache_folder, file_sha256, replacing
 from harness.torch_files import check_file, refuse_placeholder
-from zoo.weights import MAX_WEIGHTS_BYTES
+from zoo.weights import MAX_WEIGHTS_BYTES, read_checkpoint
 
-HUB_FILES = ("model.safetensors", "pytorch_model.bin")
+INDEX = ".index.json"
+WEIGHTS_FILES = ("model.safetensors", f"model.safetensors{INDEX}", "pytorch_model.bin", f"pytorch_model.bin{INDEX}")
 TIMEOUT_SECONDS = 60
 
 
@@ -24,36 +28,88 @@ def check_hash(path: Path, expected: str | None, name: str) -> None:
 
 
 def fetch(location: str, sha256: str | None = None) -> Path:
-    """`location` is a path, an http(s) URL, or hf:OWNER/REPO[/FILE][@REVISION]."""
-    if location.startswith("hf:"):
-        path = _from_hub(location.removeprefix("hf:").lstrip("/"))
+    """`location` is a file, a `save_pretrained` folder, an http(s) URL, or hf:OWNER/REPO[/FILE][@REVISION]."""
+    if location.startswith(("http://", "https://")):
+        path = _download(location, sha256)
     else:
-        path = _download(location, sha256) if is_remote(location) else Path(location).expanduser()
+        try:
+            path = _whole(location, fresh=False)
+            check_hash(path, sha256, location)
+        except InputError:
+            if not (sha256 and location.startswith("hf:")):
+                raise
+            path = _whole(location, fresh=True)  # the copy in Hugging Face's cache may be what is wrong
+            check_hash(path, sha256, location)
     check_file(path, MAX_WEIGHTS_BYTES)
-    check_hash(path, sha256, location)
     return path
 
 
-def _from_hub(location: str) -> Path:
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
+def split_location(location: str) -> tuple[str, str]:
+    """The local folder or Hub repository, and the file in it, if one is named."""
+    if location.startswith("hf:"):
+        name, at, revision = location.removeprefix("hf:").lstrip("/").partition("@")
+        parts = name.split("/")
+        return f"hf:{'/'.join(parts[:2])}{at}{revision}", "/".join(parts[2:])
+    path = Path(location).expanduser()
+    return (str(path), "") if path.is_dir() else (str(path.parent), path.name)
 
-    name, _, revision = location.partition("@")
-    parts = name.split("/")
-    files = ["/".join(parts[2:])] if parts[2:] else HUB_FILES
-    with blamed_on(f"cannot get {location} from Hugging Face"):
-        for file in files:
-            with suppress(EntryNotFoundError):
-                return Path(hf_hub_download("/".join(parts[:2]), file, revision=revision or None))
-    raise InputError(
-        f"found no {' or '.join(files)} in {'/'.join(parts[:2])} on Hugging Face; name the file as hf:OWNER/REPO/FILE"
+
+def find_file(place: str, names: Sequence[str], fresh: bool = False) -> Path | None:
+    """The first of these files that a local folder or a Hub repository has."""
+    if not place.startswith("hf:"):
+        return next(filter(Path.is_file, (Path(place, name) for name in names)), None)
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+    repository, _, revision = place.removeprefix("hf:").partition("@")
+    unreachable = False
+    for name in names:
+        with blamed_on(f"cannot get {repository} from Hugging Face"):
+            try:
+                return Path(hf_hub_download(repository, name, revision=revision or None, force_download=fresh))
+            except EntryNotFoundError as error:
+                unreachable |= isinstance(error, LocalEntryNotFoundError)
+    if unreachable:
+        raise InputError(f"cannot reach Hugging Face, and its cache holds no {names[0]} of {repository}")
+    return None
+
+
+def _whole(location: str, fresh: bool) -> Path:
+    place, name = split_location(location)
+
+    def get(*names: str) -> Path:
+        if path := find_file(place, names, fresh):
+            return path
+        if len(names) == 1:
+            raise InputError(
+                f"no such file: {names[0]} in {place}" if "hf:" in place else f"no such file: {Path(place, *names)}"
+            )
+        raise InputError(f"found no {names[0]} or {names[2]} in {place}; name the file of weights, as {place}/FILE")
+
+    path = get(name) if name else get(*WEIGHTS_FILES)
+    check_file(path, MAX_WEIGHTS_BYTES)
+    return (
+        _merged(path, lambda shard: get((Path(name).parent / shard).as_posix())) if path.name.endswith(INDEX) else path
     )
+
+
+def _merged(index: Path, get: Callable[[str], Path]) -> Path:
+    """Shards as one file, so that one hash pins them and an entry can hold them."""
+    with blamed_on(f"cannot read the shards that {index} lists"):
+        shards = [get(name) for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+        state = {
+            name: tensor.clone().contiguous() for shard in shards for name, tensor in read_checkpoint(shard).items()
+        }
+    name = hashlib.sha256(str(index.absolute()).encode()).hexdigest()
+    with replacing(path := cache_folder() / "weights" / f"{name}.safetensors") as draft:
+        save_file(state, draft)
+    return path
 
 
 def _download(url: str, sha256: str | None) -> Path:
     """With no hash to go by, what a URL serves may have changed, so it is fetched again."""
     path = cache_folder() / "weights" / hashlib.sha256((sha256 or url).encode()).hexdigest()
-    if sha256 and path.exists():
+    if sha256 and path.exists() and file_sha256(path) == sha256.strip().lower():
         return path
     with blamed_on(f"cannot download {url}"), replacing(path) as draft:
         with urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS) as response, draft.open("wb") as file:

@@ -10,12 +10,11 @@ from torch import nn
 
 from harness.errors import InputError, blamed_on, lookup
 from harness.storage import replacing
-from harness.torch_files import load_torch_file
-from zoo.weights import load_weights
+from zoo.weights import find_weights, load_strictly, read_checkpoint
 
 CACHE = Path("models")  # the package's own, so that its downloads are reused
-# Normalization constants, which the constructors set and only some checkpoints hold.
-CONSTANTS = frozenset({"mu", "sigma", "mean", "std", "normalize.mean", "normalize.std"})
+# What its own loader lets pass: constants that the constructors set, and leftovers of training and pruning.
+TOLERATED = r"mu|sigma|(normalize\.)?(mean|std)|model_preact_hl\d\..*|.*\.scores"
 
 
 def _submodule(name: str) -> ModuleType:
@@ -44,8 +43,9 @@ def load_robustbench(name: str, weights: Path | None, key: str | None) -> tuple[
     if not path.exists():
         with blamed_on(f"cannot download {name}; you can place its file at {path}"), replacing(path) as draft:
             importlib.import_module("gdown").download(id=listed["gdrive_id"], output=str(draft), quiet=True)
-            load_torch_file(draft)  # RobustBench publishes no hashes, so at least the file must be whole
+            read_checkpoint(draft)  # RobustBench publishes no hashes, so at least the file must be whole
     model: nn.Module = listed["model"]()
-    saved = load_torch_file(path)
-    load_weights(model, path, key or ("last" if "last" in saved else None), CONSTANTS)
+    saved = read_checkpoint(path)
+    found = find_weights(saved, model.state_dict(), key or ("last" if "last" in saved else None), path)
+    load_strictly(model, found.state, path, TOLERATED)
     return model, path
