@@ -4,6 +4,7 @@ import re
 from pathlib import PurePath
 
 from harness.identity import Sha256
+from harness.resizing import Resizing
 from harness.storage import Frozen
 
 CIFAR10_CLASSES = "airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"
@@ -15,6 +16,8 @@ class DataInfo(Frozen):
     shape: tuple[int, int, int]
     preprocessing: str
     image_size: int | None = None
+    resizing: Resizing | None = None  # where only an image size is given, the usual one
+    class_names: list[str] | None = None  # by label
 
     @property
     def name(self) -> str:
@@ -26,4 +29,6 @@ class DataInfo(Frozen):
         return self.shape == (3, 32, 32) and bool(re.search(r"cifar-?10(?!0)", self.source.lower()))
 
     def class_name(self, label: int) -> str:
-        return CIFAR10_CLASSES[label] if self.is_cifar10 and label < len(CIFAR10_CLASSES) else f"class {label}"
+        worded = self.class_names and not all(map(str.isdecimal, self.class_names))
+        names = self.class_names if worded else CIFAR10_CLASSES if self.is_cifar10 else None
+        return names[label].partition(",")[0] if names and 0 <= label < len(names) else f"class {label}"

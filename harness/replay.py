@@ -9,9 +9,7 @@ import torch
 from torch import Tensor
 
 from harness.attacks.task import Task
-from harness.data import as_pixels, as_unit_range
-from harness.data.arrays import IMAGE_KEYS, find_key
-from harness.data.sources import read_arrays
+from harness.data import IMAGE_KEYS, as_pixels, as_unit_range, find_key, read_arrays
 from harness.engine import Engine
 from harness.errors import InputError
 from harness.rows import choose

@@ -8,9 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from harness.cluster import Cluster
-from harness.data import Data, as_pixels
-from harness.data.arrays import IMAGE_KEYS, LABEL_KEYS, as_labels, find_key
-from harness.data.sources import read_arrays
+from harness.data import IMAGE_KEYS, LABEL_KEYS, Data, as_labels, as_pixels, find_key, read_arrays
 from harness.errors import InputError, blamed_on
 from zoo.card import ExtraData
 from zoo.generation import Order, generate, origin_of, predict

@@ -34,8 +34,14 @@ class MappedArchive(Mapping[str, np.ndarray]):
                 return np.lib.format.read_array(member)
             # In the cache, because the system's temporary folder may itself be memory.
             cache_folder().mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=cache_folder()) as unpacked:
+            header = np.lib.format.read_array_header_1_0
+            if np.lib.format.read_magic(member) != (1, 0):
+                header = np.lib.format.read_array_header_2_0
+            shape, fortran_order, dtype = header(member)
+            if dtype.hasobject:
+                raise ValueError(f"{key} holds Python objects, not numbers")
+            # Mapped through the open file, which Windows would not let be opened again.
+            with tempfile.TemporaryFile(dir=cache_folder()) as unpacked:
                 shutil.copyfileobj(member, unpacked)
                 unpacked.flush()
-                mapped: np.ndarray = np.load(unpacked.name, mmap_mode="r")
-                return mapped
+                return np.memmap(unpacked, dtype, "r", shape=shape, order="F" if fortran_order else "C")

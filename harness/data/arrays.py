@@ -14,8 +14,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
+from harness.data.naming import IMAGE_KEYS, LABEL_KEYS, Split, find_key
+from harness.data.sampling import sample_rows
 from harness.errors import InputError, blamed_on
 from harness.record import DataInfo
+from harness.resizing import Resizing
 
 MAX_IMAGES = 200_000_000
 MAX_SIDE = 4096
@@ -28,17 +31,17 @@ def as_unit_range(pixels: Tensor) -> Tensor:
     return pixels.float().div_(255) if pixels.dtype == torch.uint8 else pixels.float().clamp(0, 1)
 
 
-def size_before_crop(size: int) -> int:
-    return round(size * 256 / 224)
-
-
 @dataclass(frozen=True, eq=False)
 class Data:
     pixels: Tensor  # NCHW; uint8, or floats in [0, 1]; perhaps mapped from a file
     labels: Tensor
     source: str = "arrays"
     classes: int | None = None
-    image_size: int | None = None  # to which pictures were resized and cropped
+    names: tuple[str, ...] = ()  # of the classes, by label
+    labels_by_name: bool = False  # only the names were stored, and the labels follow from their order
+    in_turn: bool = False  # the rows take each class in turn
+    split: Split | None = None  # what the source calls the examples that it gave for testing
+    resizing: Resizing | None = None  # what was done to picture files
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -47,9 +50,8 @@ class Data:
         return replace(self, pixels=self.pixels[rows], labels=self.labels[rows])
 
     def head(self, n: int | None) -> "Data":
-        if n is not None and not 0 < n <= len(self):
-            raise InputError(f"n must be from 1 to {len(self)}, the size of {self.source}, but is {n}")
-        return self[:n]
+        """The first `n` examples, or where these would slight some classes, the first of each class."""
+        return self[sample_rows(self.labels, n, self.source, self.in_turn)]
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -82,12 +84,14 @@ class Data:
 
     @property
     def info(self) -> DataInfo:
-        size = self.image_size
-        preprocessing = (
-            f"shorter side resized to {size_before_crop(size)} (bilinear), centre crop of {size}" if size else "none"
-        )
         return DataInfo(
-            source=self.source, sha256=self.sha256, shape=self.shape, preprocessing=preprocessing, image_size=size
+            source=self.source,
+            sha256=self.sha256,
+            shape=self.shape,
+            preprocessing=str(self.resizing or "none"),
+            image_size=self.resizing.size[0] if self.resizing else None,
+            resizing=self.resizing,
+            class_names=list(self.names) or None,
         )
 
     def among(self, other: "Data") -> Tensor:
@@ -125,7 +129,9 @@ def as_pixels(images: Any) -> Tensor:
     if pixels.ndim == 3:
         pixels = pixels[:, None]
     if pixels.ndim != 4:
-        raise InputError(f"images must be shaped (N, C, H, W), but have shape {tuple(pixels.shape)}")
+        raise InputError(
+            f"only images can be evaluated: they must be shaped (N, C, H, W), but have shape {tuple(pixels.shape)}"
+        )
     if pixels.shape[1] > 4 and pixels.shape[3] in CHANNELS:
         pixels = pixels.permute(0, 3, 1, 2)
     check_size(len(pixels), *pixels.shape[2:])
@@ -148,14 +154,25 @@ def as_pixels(images: Any) -> Tensor:
     return pixels
 
 
+def _from_one_hot(rows: Tensor) -> Tensor:
+    """Smoothed rows count too, as long as one class has the most of each."""
+    single = ((rows > 0.5).sum(1) == 1) & (rows >= 0).all(1) & ((rows.sum(1) - 1).abs() < 0.01)
+    if not single.all():
+        raise InputError(
+            f"labels of shape {tuple(rows.shape)} must be one-hot, but row {int(single.int().argmin())} "
+            "does not mark exactly one class"
+        )
+    return rows.argmax(1)
+
+
 def as_labels(labels: Any, count: int) -> Tensor:
     values = _tensor(labels, "labels").cpu()
     if values.ndim == 2 and 1 in values.shape and values.numel() == count:
         values = values.flatten()
+    elif values.ndim == 2:
+        values = _from_one_hot(values.float())
     if values.ndim != 1:
-        raise InputError(
-            f"labels must be one class number per image, not one-hot, but have shape {tuple(values.shape)}"
-        )
+        raise InputError(f"labels must be class numbers or one-hot rows, but have shape {tuple(values.shape)}")
     if len(values) != count:
         raise InputError(f"there are {count} images but {len(values)} labels")
     if values.is_floating_point() and not (values == values.round()).all():
@@ -171,26 +188,34 @@ def from_arrays(images: Any, labels: Any, **facts: Any) -> Data:
     return Data(pixels, as_labels(labels, len(pixels)), **facts)
 
 
-def from_batches(batches: Iterable[tuple[Any, Any]], **facts: Any) -> Data:
-    """Spool batches to a temporary file and map it, so that the data need not fit in memory."""
-    labels: list[Tensor] = []
+def spooled(batches: Iterable[Tensor]) -> Tensor:
+    """Write batches of pixels to a temporary file and map it, so that they need not fit in memory."""
     with tempfile.TemporaryFile() as file:
-        for images, classes in batches:
-            checked = as_pixels(images).cpu()
-            block = (checked if checked.dtype == torch.uint8 else checked.float()).contiguous().numpy()
-            if not labels:
+        for batch in batches:
+            block = (batch if batch.dtype == torch.uint8 else batch.float()).cpu().contiguous().numpy()
+            if not file.tell():
                 shape, dtype = block.shape[1:], block.dtype
             if (block.shape[1:], block.dtype) != (shape, dtype):
                 raise InputError(
                     f"images differ in shape or type: {tuple(shape)} {dtype} and {tuple(block.shape[1:])} {block.dtype}"
                 )
             file.write(block.data)
-            labels.append(as_labels(classes, len(block)))
-        if not labels:
+        if not file.tell():
             raise InputError("the data is empty: there are no images")
         file.flush()
-        pixels = np.memmap(file, dtype, "r+").reshape(-1, *shape)
-    return Data(torch.from_numpy(pixels), torch.cat(labels), **facts)
+        return torch.from_numpy(np.memmap(file, dtype, "r+").reshape(-1, *shape))
+
+
+def from_batches(batches: Iterable[tuple[Any, Any]], **facts: Any) -> Data:
+    labels: list[Tensor] = []
+
+    def pixels() -> Iterator[Tensor]:
+        for batch in batches:
+            checked = from_arrays(*batch)
+            labels.append(checked.labels)
+            yield checked.pixels
+
+    return Data(spooled(pixels()), torch.cat(labels), **facts)
 
 
 def _pairs(batch: Any) -> tuple[Any, Any]:
@@ -205,7 +230,7 @@ def _batches(source: Any) -> Iterator[tuple[Any, Any]]:
         return
     items = source if isinstance(source, IterableDataset) else (source[index] for index in range(len(source)))
     for image, label in map(_pairs, items):
-        yield _tensor(image, "images")[None], _tensor(label, "labels").reshape(1)
+        yield _tensor(image, "images")[None], _tensor(label, "labels").reshape(1, -1)
 
 
 def as_data(images: Any, labels: Any = None) -> Data:
@@ -218,20 +243,3 @@ def as_data(images: Any, labels: Any = None) -> Data:
     # A shuffling loader draws from the global generator.
     with blamed_on("cannot read (image, label) pairs from the data"), torch.random.fork_rng([]):
         return from_batches(_batches(images), source=type(images).__name__)
-
-
-IMAGE_KEYS = ("x", "image", "images", "img", "data", "pixel_values", "inputs", "arr_0")
-LABEL_KEYS = ("y", "label", "labels", "target", "targets", "fine_label", "arr_1")
-
-
-def find_key(keys: Iterable[str], names: tuple[str, ...], split: str = "test") -> str:
-    """The key that holds images or labels: one of `names`, alone or joined with the split's name."""
-    keys = list(keys)
-    for forms in (("{name}_{split}", "{split}_{name}"), ("{name}",)):
-        wanted = {form.format(name=name, split=split) for form in forms for name in names}
-        matches = [key for key in keys if str(key).lower() in wanted]
-        if len(matches) == 1:
-            return matches[0]
-        if matches:
-            raise InputError(f"cannot tell which of {', '.join(matches)} to use; keep one")
-    raise InputError(f"found the keys {', '.join(map(str, keys))}, but expected one of {', '.join(names)}")
