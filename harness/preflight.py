@@ -1,21 +1,27 @@
 """Checks on the model and data together, made before any attack starts."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from harness.data import Data
-from harness.engine import Engine
+from harness.data.classes import ADVICE
+from harness.engine import Engine, Meter, magnitude
 from harness.errors import InputError, summary
 from harness.hardware import out_of_memory
-from harness.record import NEAR_CHANCE
+from harness.misfit import NHWC, Classify, accuracy_if_better, channels_last, find_misfit
+from harness.record import NEAR_CHANCE, TRAINING_IMAGES
 from harness.run import Run
 from harness.statistics import interval
+from harness.subject import as_logits
 
 NORMALIZATION = (
     "the likely cause is normalization: the model is given images in [0, 1] and must normalize them itself "
     "(--mean and --std add that)"
 )
 ENOUGH_EXAMPLES = 50
+SIZE_SAMPLE = 128
+# A module's attribute of this name, if it has one, says of any data whether the module was trained on it.
+TRAINING_IMAGES_TEST = "epsboard_was_trained_on"
 
 
 def count_classes(engine: Engine, images: Tensor, data: Data) -> int:
@@ -24,8 +30,13 @@ def count_classes(engine: Engine, images: Tensor, data: Data) -> int:
     except Exception as error:
         if isinstance(error, InputError) or out_of_memory(error):
             raise
+        if _predictions(engine, channels_last(images)).min() >= 0:
+            raise InputError(NHWC) from error
         shape = "x".join(map(str, data.shape))
-        raise InputError(f"the model fails on images of shape {shape} (CHW): {summary(error)}") from error
+        raise InputError(
+            f"the model fails on images of shape {shape} (CHW), and only image classifiers can be evaluated: "
+            f"{summary(error)}"
+        ) from error
     if outputs.ndim != 2 or len(outputs) != len(images) or outputs.shape[1] < 2:
         raise InputError(
             f"the model must return logits shaped (images, classes), with 2 classes or more, "
@@ -36,6 +47,7 @@ def count_classes(engine: Engine, images: Tensor, data: Data) -> int:
         raise InputError(
             f"the model has {classes} classes, but {data.source} has {data.classes}; "
             f"if the data holds only some of the classes, say --classes {classes}"
+            + (f", or {ADVICE}" if data.labels_by_name else "")
         )
     if highest >= classes:
         raise InputError(f"label {highest} is out of range: the model has {classes} classes, numbered from 0")
@@ -46,7 +58,7 @@ def check_independent(engine: Engine, images: Tensor) -> None:
     """An image's output must not depend on what else is in its batch."""
     first = images[:1]
     among, opposed = (engine.logits(torch.cat([first, others]))[0] for others in (images, 1 - images / 2))
-    if (among - opposed).abs().max() > 1e-3 * among.abs().max():
+    if (among - opposed).abs().max() > 2e-3 * magnitude(among[None]):
         raise InputError(
             "the model's output for an image depends on the rest of the batch; "
             "look for BatchNorm without running statistics, or normalization by the batch's own mean"
@@ -54,20 +66,58 @@ def check_independent(engine: Engine, images: Tensor) -> None:
 
 
 def check_clean(run: Run, claimed: float | None, allow_chance: bool) -> None:
+    """A claim that holds shows that the model is fed rightly. With `allow_chance`, a poor fit is the caller's own."""
     n, correct = len(run.data), int(run.standing.sum())
     if run.invalid.any():
         raise InputError(f"the model returns NaN or infinite logits for {int(run.invalid.sum())} of {n} clean images")
+    near_chance = n >= ENOUGH_EXAMPLES and correct / n <= 1 / run.classes + 0.05
+    found = f"clean accuracy is {correct / n:.1%}"
     if claimed is not None:
         low, high = interval(correct, n)
         slack = 0.01 + (high - low) / 4  # about 3 standard errors in all: the claim may be for a larger set
         if not low - slack <= claimed <= high + slack:
-            raise InputError(
-                f"clean accuracy is {correct / n:.1%}, far from the claimed {claimed:.1%}; {NORMALIZATION}"
-            )
-    if n >= ENOUGH_EXAMPLES and correct / n <= 1 / run.classes + 0.05:
-        if not allow_chance:
-            raise InputError(
-                f"clean accuracy is {correct / n:.1%}, near chance for {run.classes} classes; {NORMALIZATION}. "
-                "Else check the weights and the order of the labels, or go on with --allow-chance"
-            )
+            raise InputError(f"{found}, far from the claimed {claimed:.1%}{_misfit(run) or f'; {NORMALIZATION}'}")
+    if near_chance and not allow_chance:
+        cause = _misfit(run) or f"; {NORMALIZATION}. Else check the weights and the order of the labels"
+        raise InputError(f"{found}, near chance for {run.classes} classes{cause}. To go on, say --allow-chance")
+    if claimed is None and not allow_chance and (misfit := _misfit(run)):
+        raise InputError(f"{found}{misfit}. If all is as it should be, say --claimed-accuracy {correct / n:.0%}")
+    if near_chance:
         run.flag(NEAR_CHANCE)
+    tests = filter(None, (vars(module).get(TRAINING_IMAGES_TEST) for module in run.model.modules()))
+    if run.data.split == "train" or any(test(run.data) for test in tests):
+        run.flag(TRAINING_IMAGES)
+
+
+def _misfit(run: Run) -> str | None:
+    run.seed_model("misfit")
+    misfit = find_misfit(
+        run.data, run.predictions, lambda images: _predictions(run.judge.engine, images.to(run.device))
+    )
+    return misfit and f", but about {misfit.accuracy:.0%} {misfit.remedy}"
+
+
+def _predictions(engine: Engine, images: Tensor) -> Tensor:
+    """On images that the model need not take. Where it does not, it names no class."""
+    try:
+        return engine.outputs(images).argmax(1).cpu().reshape(len(images))
+    except Exception as error:
+        if out_of_memory(error):
+            raise
+        return torch.full((len(images),), -1)
+
+
+def check_image_size(model: nn.Module, enlarged: nn.Module, data: Data, device: torch.device) -> None:
+    """For weights that may have been trained at the data's size, or at the one to which `enlarged` resizes."""
+
+    def classifier(net: nn.Module) -> Classify:
+        engine = Engine(lambda images: as_logits(net(images)), Meter(batch_size=8))
+        return lambda images: _predictions(engine, images.to(device))
+
+    sample = data[data.keys.argsort(stable=True)[:SIZE_SAMPLE]]
+    predictions = classifier(model)(sample.images(torch.arange(len(sample))))
+    if accuracy := accuracy_if_better(sample, predictions, classifier(enlarged)):
+        raise InputError(
+            f"clean accuracy is about {(predictions == sample.labels).float().mean():.0%} at the data's own size, "
+            f"but {accuracy:.0%} at that of the model's library; say --resize for that, or --no-resize"
+        )
