@@ -1,18 +1,28 @@
 import argparse
+import collections
+import datetime
+import enum
+import gzip
 import http.server
+import json
 import os
+import pickle
 import threading
+import zipfile
 from importlib.util import find_spec
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 import numpy as np
 import pytest
 import torch
+from huggingface_hub.errors import LocalEntryNotFoundError
 from safetensors.torch import save_file
+from torchvision.transforms.functional import normalize
 
 from harness.storage import file_sha256
 from zoo import downloads, robustbench_zoo, weights
 from zoo.architectures import build
+from zoo.card import PRETRAINED
 from zoo.models import load_model
 from zoo.spec import ModelSpec
 
@@ -29,7 +39,27 @@ def loads_state(path, expected=STATE, **spec):
     return all(torch.equal(state[key], value) for key, value in expected.items())
 
 
+class Settings(dict):
+    pass
+
+
+class Mode(enum.Enum):
+    FAST = 1
+
+
 SAVED = {
+    "averaged": prefixed("module.") | {"n_averaged": torch.tensor(3)},
+    "backbone": {"state_dict": prefixed("backbone.") | {"criterion.weight": torch.ones(10)}},
+    "loss-weights": STATE | {"loss_fn.pos_weight": torch.ones(10), "val_acc.tp": torch.ones(1)},
+    "twice": {"model": prefixed("module.model.") | prefixed("module.attacker.model.")},
+    "objects": {
+        "weights": collections.defaultdict(list, STATE),
+        "torch": torch.__version__,
+        "history": collections.defaultdict(list, loss=[1.0]),
+        "recent": collections.deque([1.0], 5),
+        "settings": Settings(mode=Mode.FAST, out=PureWindowsPath("C:/x"), optimizer=torch.optim.SGD, steps=range(3)),
+        "when": datetime.datetime(2020, 1, 1),
+    },
     "bare": STATE,
     "half": {k: v.half() if v.is_floating_point() else v for k, v in STATE.items()},
     **{key: {key: STATE, "epoch": 3} for key in ("state_dict", "model", "model_state_dict", "net")},
@@ -81,6 +111,8 @@ class Payload:
         (dict(list(STATE.items())[1:]), "it lacks 1.weight"),
         (STATE | {"extra": torch.ones(1)}, "the model has no extra"),
         (build("small", (3, 32, 32), 100).state_dict(), "number of classes"),
+        ({"model": build("demo", (1, 8, 8), 10)}, "pickled model"),
+        (prefixed("backbone.") | {"head.weight": torch.ones(2)}, "no head.weight.*--weights-key backbone"),
         ({"epoch": 3}, "no state dict"),
     ],
 )
@@ -89,6 +121,89 @@ def test_loading_is_strict_and_runs_nothing(saved, words):
     with pytest.raises(ValueError, match=words):
         loads_state("w.pt")
     assert not Path("ran").exists()
+
+
+def zipped(path, *members):
+    with zipfile.ZipFile(path, "w") as archive:
+        for member in members:
+            archive.writestr(member, "x")
+
+
+LAYER = torch.nn.Linear(2, 2)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("write", "words"),
+    [
+        (lambda path: torch.jit.script(LAYER).save(path), "TorchScript.*torch.jit.load"),
+        (lambda path: torch.export.save(torch.export.export(LAYER, (torch.ones(2),)), path), "torch.export.load"),
+        (lambda path: torch.save(STATE, path, pickle_protocol=4), "protocol 4"),
+        (lambda path: torch.save(STATE, path, pickle_protocol=4, _use_new_zipfile_serialization=False), "protocol 4"),
+        (lambda path: path.write_bytes(pickle.dumps(STATE)), "torch.save"),
+        (lambda path: path.write_bytes(pickle.dumps(Payload())), "could run code"),
+        (lambda path: path.write_bytes(b"\x08\x08\x12\x07pytorch"), "ONNX"),
+        (lambda path: path.write_bytes(gzip.compress(b"x")), "unpack"),
+        (lambda path: zipped(path, "config.json", "model.weights.h5"), "Keras"),
+        (lambda path: zipped(path, "run/best.pt"), "unpack"),
+        (lambda path: path.write_text("lr: 0.1"), "no format"),
+    ],
+)
+def test_a_sound_file_is_named_for_what_it_is(write, words):
+    write(Path("w.pt2"))
+    with pytest.raises(ValueError, match=words) as error:
+        loads_state("w.pt2")
+    assert "damaged" not in str(error.value)
+    assert not Path("ran").exists()
+
+
+def test_normalization_beside_the_network_is_used():
+    beside = {"normalizer.new_mean": torch.full((3, 1, 1), 0.25), "normalizer.new_std": torch.full((3, 1, 1), 0.5)}
+    torch.save(prefixed("model.") | beside, "beside.pt")
+    torch.save(STATE, "w.pt")
+    found, stated = (
+        load_model(ModelSpec(model="small", **more)).model
+        for more in ({"weights": "beside.pt"}, {"weights": "w.pt", "mean": (0.25,), "std": (0.5,)})
+    )
+    images = torch.rand(2, 3, 32, 32)
+    assert torch.equal(found(images), stated(images))
+
+
+def test_shards_load_and_have_one_hash():
+    Path("shards").mkdir()
+    homes = {name: f"model-{place % 2}.safetensors" for place, name in enumerate(STATE)}
+    for home in set(homes.values()):
+        save_file({name: STATE[name] for name in STATE if homes[name] == home}, f"shards/{home}")
+    Path("shards/model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
+    digest = file_sha256(downloads.fetch("shards"))
+    assert loads_state("shards/model.safetensors.index.json", sha256=digest)
+    save_file({name: OTHER[name] for name in STATE if homes[name] == home}, f"shards/{home}")
+    with pytest.raises(ValueError, match="SHA-256"):
+        loads_state("shards", sha256=digest)
+
+
+def test_a_zoo_name_is_pinned_by_its_hash_and_never_hides_the_users_folder():
+    digest = file_sha256(PRETRAINED / "fast/weights.safetensors")
+    assert load_model(ModelSpec(model="fast", sha256=digest)).weights.parent.name == "fast"
+    with pytest.raises(ValueError, match="SHA-256"):
+        load_model(ModelSpec(model="fast", sha256="0" * 64))
+    Path("fast").mkdir()
+    save_file(STATE, "fast/weights.safetensors")
+    with pytest.raises(ValueError, match=r"folder fast holds no model\.json"):
+        load_model(ModelSpec(model="fast"))
+
+
+def test_an_exit_in_the_models_code_is_no_success(cli):
+    Path("model.py").write_text("import sys; sys.exit(0)")
+    assert cli("evaluate", "model.py:build", "--data", "digits").refused("sys.exit(0)")
+
+
+def test_the_device_can_be_chosen(cli, monkeypatch):
+    monkeypatch.setenv("EPSBOARD_DEVICE", "cuda:99")
+    torch.save((torch.rand(2, 3, 32, 32), torch.arange(2)), "data.pt")
+    command = "evaluate", "fast", "--data", "data.pt", "--protocol", "fgsm"
+    assert cli(*command).refused("no device cuda:99")
+    assert cli(*command, "--device", "cpu").status == 0
 
 
 def test_cut_and_oversized_files_are_refused():
@@ -144,13 +259,24 @@ def test_a_download_is_cached_only_when_whole_and_right(server, tmp_path):
         assert not list((tmp_path / "cache/weights").iterdir())
     assert loads_state(server + "/w", sha256=digest)
     assert loads_state(server + "/missing", sha256=digest)
+    os.truncate(downloads.fetch(server + "/w", digest), 100)
+    assert loads_state(server + "/w", sha256=digest)
+
+
+def test_an_unreachable_hub_is_not_said_to_lack_weights(monkeypatch):
+    def offline(*_, **__):
+        raise LocalEntryNotFoundError("offline")
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", offline)
+    with pytest.raises(ValueError, match="cannot reach Hugging Face"):
+        loads_state("hf:owner/repo")
 
 
 def test_hugging_face_locations(monkeypatch):
     save_file(STATE, "w")
     calls = []
     monkeypatch.setattr(
-        "huggingface_hub.hf_hub_download", lambda *args, revision: calls.append((*args, revision)) or "w"
+        "huggingface_hub.hf_hub_download", lambda *args, revision, **_: calls.append((*args, revision)) or "w"
     )
     assert loads_state("hf:owner/repo")
     assert loads_state("hf://owner/repo/sub/w.pt@v1")
@@ -163,10 +289,10 @@ def test_library_architectures_take_the_users_weights(name):
     module = pytest.importorskip(library)
     model = (module.create_model if library == "timm" else module.models.get_model)(member, num_classes=7).eval()
     torch.save(model.state_dict(), "w.pt")
-    images = torch.rand(1, 3, 32, 32)
-    torch.testing.assert_close(
-        load_model(ModelSpec(model=name, weights="w.pt"), classes=7).model(images), model(images)
-    )
+    images, spec = torch.rand(1, 3, 32, 32), ModelSpec(model=name, weights="w.pt")
+    normalized = normalize(images, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+    torch.testing.assert_close(load_model(spec).model(images), model(normalized))
+    torch.testing.assert_close(load_model(spec.as_released()).model(images), model(images))
 
 
 needs_robustbench = pytest.mark.skipif(not find_spec("robustbench"), reason="needs the robustbench extra")
@@ -184,6 +310,15 @@ def test_robustbench_checkpoint_in_its_cache_folder(cli):
     assert cli("reproduce", "robustbench:Wong2020Fast", "--test-data", "data.pt", "--out", "out").status == 0
     assert "83.34 / 43.21" in Path("out/site/index.html").read_text()
     assert cli("evaluate", "robustbench:Wong2020Fats", "--data", "data.pt").refused("did you mean 'Wong2020Fast'")
+
+
+@needs_robustbench
+def test_robustbench_checkpoint_with_leftovers_that_its_own_loader_ignores():
+    name = "Andriushchenko2020Understanding"
+    state = robustbench_zoo._submodule("model_zoo.cifar10").linf[name]["model"]().state_dict()
+    torch.save({"last": state | {"model_preact_hl1.1.weight": state["conv1.weight"]}, "best": {}}, "w.pt")
+    model = load_model(ModelSpec(model=f"robustbench:{name}", weights="w.pt")).model
+    assert torch.equal(model.conv1.weight, state["conv1.weight"])
 
 
 @needs_robustbench

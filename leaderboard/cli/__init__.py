@@ -36,6 +36,10 @@ def run(arguments: list[str]) -> int:
         return int(app(arguments or ["--help"], prog_name="epsboard", standalone_mode=False) or 0)
     except (KeyboardInterrupt, typer.Abort):
         return 130
+    except SystemExit as error:
+        # Its status must not pass for the command's, least of all where it is 0.
+        print(f"error: the model's code called sys.exit({error.code!r})", file=sys.stderr)
+        return BAD_INPUT
     except Exception as error:
         usage = getattr(error, "format_message", None)
         if not usage and not isinstance(error, InputError | OSError):

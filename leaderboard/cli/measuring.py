@@ -1,4 +1,4 @@
-"""evaluate, diagnose and check."""
+"""evaluate and diagnose."""
 
 import json
 from dataclasses import asdict
@@ -11,6 +11,7 @@ from harness.errors import InputError, lookup
 from harness.record import PROTOCOL_VERSIONS, Record
 from leaderboard.cli import options as o
 from leaderboard.cli.subjects import card_of, one_threat, open_data, open_model, threats_of
+from leaderboard.entry import check_outside_entries
 from zoo.spec import ModelSpec
 
 
@@ -32,6 +33,9 @@ def evaluate(
     out: Annotated[Path | None, Option(help="Save the result here; a killed run resumes from it.")] = None,
     surrogate: Annotated[str | None, Option(help="A model to transfer attacks from.")] = None,
     replay: Annotated[Path | None, Option(help="Adversarial images to verify first, one per example.")] = None,
+    eot_draws: Annotated[
+        int | None, Option(min=1, help="For a random model, the passes that each gradient averages.  [default: 20]")
+    ] = None,
     claim: o.Claim = None,
     allow_chance: o.AllowChance = False,
     certify: o.Certify = False,
@@ -45,10 +49,13 @@ def evaluate(
     lookup(PROTOCOL_VERSIONS, protocol, "protocol")
     if protocol == "replay" and not replay:
         raise InputError("the replay protocol needs --replay")
+    if out and overwrite:
+        check_outside_entries(out)
     with o.chatter_to_stderr():
         from harness.cluster import Cluster
         from harness.evaluation import evaluate
         from harness.replay import read_images
+        from harness.run import EOT_DRAWS
         from harness.threat_sets import ResultSet, evaluate_threats
 
         cluster, data = Cluster.join(), open_data(spec, source, n, image_size, classes)
@@ -62,6 +69,7 @@ def evaluate(
             "surrogate": open_model(ModelSpec(model=surrogate), data).model if surrogate else None,
             "replay": replay and read_images(replay),
             "certify": certify or bool(card and card.recipe.certify and all(t.norm == "Linf" for t in threats)),
+            "eot_draws": eot_draws or EOT_DRAWS,
             "claimed_accuracy": o.parse_claim(claim),
             "allow_chance": allow_chance,
         }
@@ -105,6 +113,12 @@ def diagnose(
         data = open_data(spec, source, n, image_size, classes)
         other = open_model(ModelSpec(model=surrogate), data).model if surrogate else None
         findings = diagnose(
-            open_model(spec, data).model, data[: n or SAMPLE], None, threat.norm, threat.eps, seed, surrogate=other
+            open_model(spec, data).model,
+            data.head(n or min(SAMPLE, len(data))),
+            None,
+            threat.norm,
+            threat.eps,
+            seed,
+            surrogate=other,
         )
     print(json.dumps(list(map(asdict, findings))) if as_json else "\n".join(map(str, findings)))

@@ -1,7 +1,6 @@
 """Options that several commands share, and how they are read."""
 
 import json
-import os
 import re
 import sys
 from collections.abc import Callable
@@ -16,23 +15,30 @@ from typer import Argument, Option
 from harness.errors import InputError, blamed_on
 from zoo.spec import ModelSpec
 
-DEVICE_VARIABLE = "EPSBOARD_DEVICE"
-
 Model = Annotated[
     str,
     Argument(
-        help="A zoo entry, a trained folder, an architecture, "
-        "timm:NAME, torchvision:NAME, robustbench:NAME or FILE.py:factory."
+        help="A zoo entry, a trained or save_pretrained folder, an architecture, "
+        "hf:OWNER/REPO, timm:NAME, torchvision:NAME, robustbench:NAME or FILE.py:factory."
     ),
 ]
-Weights = Annotated[str | None, Option(help="A file, a URL or hf:OWNER/REPO[/FILE][@REVISION].")]
+Weights = Annotated[str | None, Option(help="A file, a folder of shards, a URL or hf:OWNER/REPO[/FILE][@REVISION].")]
 WeightsKey = Annotated[str | None, Option(help="Which state dict to take from a checkpoint that has several.")]
 Sha256 = Annotated[str | None, Option(help="The hash that the weights file must have.")]
 Mean = Annotated[str | None, Option(help="Normalize inside the model, as in 0.49,0.48,0.45.")]
 Std = Annotated[str | None, Option(help="Goes with --mean.")]
 Activation = Annotated[str | None, Option(help="For an architecture by name.  [default: relu]")]
+ClassNames = Annotated[
+    str | None, Option(help="The model's classes in the order of its outputs: a,b,c, a file, or `numbers`.")
+]
+Resize = Annotated[
+    bool | None, Option("--resize/--no-resize", help="Whether a library's model gets images of its own size.")
+]
+ChannelsLast = Annotated[bool, Option("--channels-last", help="The model takes NHWC images.")]
 DataSource = Annotated[str | None, Option("--data", help="A name (cifar10, digits, ...) or a path.")]
-Count = Annotated[int | None, Option("--n", help="Use the first N test examples.")]
+Count = Annotated[
+    int | None, Option("--n", help="Use the first N test examples; of each class, if the data is sorted.")
+]
 ImageSize = Annotated[int | None, Option(help="Resize and centre-crop picture files to this size.")]
 Classes = Annotated[int | None, Option(min=2, help="The number of classes, if the data does not hold them all.")]
 Norm = Annotated[str | None, Option(help="Linf, L2 or L1.  [default: Linf, or the model's own]")]
@@ -73,6 +79,9 @@ def _model_spec(
     mean: Mean = None,
     std: Std = None,
     activation: Activation = None,
+    class_names: ClassNames = None,
+    resize: Resize = None,
+    channels_last: ChannelsLast = False,
 ) -> ModelSpec:
     with blamed_on("bad model options"):
         return ModelSpec(
@@ -83,6 +92,9 @@ def _model_spec(
             mean=_numbers(mean, "--mean"),
             std=_numbers(std, "--std"),
             activation=activation,
+            class_names=class_names,
+            resize=resize,
+            channels_last=channels_last or None,
         )
 
 
@@ -99,20 +111,15 @@ def takes_model(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def takes_device(command: Callable[..., None]) -> Callable[..., None]:
-    """Add --device, which sets what `best_device` answers while the command runs."""
+    """Add --device, which sets what `best_device` answers."""
 
     @wraps(command)
     def on_device(device: str | None, **options: Any) -> None:
-        before = os.environ.get(DEVICE_VARIABLE, "")
-        os.environ[DEVICE_VARIABLE] = device or before
-        try:
-            if device:
-                from harness.hardware import best_device
+        if device:
+            from harness.hardware import choose_device
 
-                best_device()  # refuses a device that is not there, before any work
-            command(**options)
-        finally:
-            os.environ[DEVICE_VARIABLE] = before
+            choose_device(device)
+        command(**options)
 
     option = Parameter("device", Parameter.KEYWORD_ONLY, default=None, annotation=Device)
     return _with_parameters(on_device, [*signature(command).parameters.values(), option])

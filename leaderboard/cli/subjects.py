@@ -1,6 +1,5 @@
 """What a command measures: the model, the data and the threat models, with the defaults that the model implies."""
 
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from harness.errors import InputError
@@ -41,23 +40,35 @@ def one_threat(card: Card | None, norm: str | None, eps: str | None) -> Threat:
 
 def open_model(spec: ModelSpec, data: "Data") -> "Loaded":
     from harness.hardware import best_device
-    from zoo.models import load_model
+    from harness.preflight import check_image_size
+    from zoo.models import load_for
 
-    loaded = load_model(spec, data.shape, data.classes)
-    loaded.model.to(best_device())
+    if spec.mean and (card_of(spec) or spec.model.startswith("robustbench:")):
+        raise InputError(
+            f"{spec.model} takes [0, 1] images as it is; --mean and --std would add a second normalization"
+        )
+    loaded = load_for(spec, data)
+    if loaded.enlarged:
+        check_image_size(loaded.model, loaded.enlarged, data, best_device())
     return loaded
 
 
 def open_data(
     spec: ModelSpec, source: str | None, n: int | None, image_size: int | None, classes: int | None
 ) -> "Data":
-    from harness.data import load_data
-    from harness.data.sources import NAMES
+    """The test examples, resized and numbered as the model expects."""
+    from harness.data import NAMES, load_data
+    from harness.data.classes import numbered_as_stated, numbered_like, numbers
+    from zoo import libraries
 
-    card = card_of(spec)
+    card, library = card_of(spec), libraries.describe(spec)
     if source is None and card and card.data.source not in NAMES and card.data.shape != (3, 32, 32):
         raise InputError(f"{spec.model} was trained on {card.data.source}; name its test data with --data")
-    data = load_data(
-        source or (card.data.source if card and card.data.source in NAMES else "cifar10"), "test", n, image_size
-    )
-    return replace(data, classes=classes or data.classes)
+    source = source or (card.data.source if card and card.data.source in NAMES else "cifar10")
+    resizing = library.resizing if library and spec.resize is not False else None
+    keep_smaller = bool(library and not (library.size_known or spec.resize))
+    data = load_data(source, "test", n, image_size, resizing, keep_smaller)
+    if spec.class_names:
+        return numbered_as_stated(data, spec.class_names, classes or (card.classes if card else None))
+    names = (card.data.class_names or numbers(card.classes)) if card else library.names if library else ()
+    return numbered_like(data, names, classes)
