@@ -1,6 +1,7 @@
 """Usual ways in which a model is fed wrongly, found by trying them on a few clean images."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -53,6 +54,8 @@ def _changes(data: Data) -> Iterator[tuple[str, Callable[[Tensor], Tensor]]]:
     yield f"with normalization to [-1, 1] undone, {twice}", lambda x: (x + 1) / 2
     yield "at half the contrast, so the std of its normalization looks too small", lambda x: x / 2 + 0.25
     yield "at twice the contrast, so the std of its normalization looks too large", lambda x: 2 * x - 0.5
+    if channels == 3:
+        yield "with red and blue exchanged, so it takes BGR; flip the channels inside the model", lambda x: x.flip(1)
     if channels > 1:
         yield f"with the channels last: {NHWC}", channels_last
 
@@ -83,11 +86,9 @@ def accuracy_if_better(data: Data, predictions: Tensor, classify: Classify) -> f
             smoothed = (hits + 1) / (tried + 2)
             accuracy += share * hits / tried
             variance += share**2 * smoothed * (1 - smoothed) / tried
-        if accuracy - bar > max(LEAST_GAIN, STANDARD_ERRORS * math.sqrt(variance)):
-            return accuracy
         if accuracy - bar + math.sqrt(variance) < LEAST_GAIN:
-            break
-    return None
+            return None
+    return accuracy if accuracy - bar > max(LEAST_GAIN, STANDARD_ERRORS * math.sqrt(variance)) else None
 
 
 def _commonest_share(labels: Tensor) -> float:
@@ -119,14 +120,18 @@ def _class_orders(data: Data, predictions: Tensor) -> Iterator[Misfit]:
 
 
 def _partners(labels: Tensor, predictions: Tensor) -> dict[int, int]:
-    """Labels that are paired with another output than their own, when the commonest pairs are taken first."""
+    """Labels that are paired with another output than their own, when the commonest pairs are taken first.
+
+    A class that the data lacks must take most of a label's examples, since weak models have favourite mistakes.
+    """
     width = int(predictions.max()) + 1 if len(labels) else 1
     pairs, counts = (labels * width + predictions)[predictions >= 0].unique(return_counts=True)
     partners: dict[int, int] = {}
     taken: set[int] = set()
-    for pair in pairs[counts.argsort(descending=True, stable=True)].tolist():
+    sizes = Counter(labels.tolist())
+    for pair, count in torch.stack([pairs, counts], 1)[counts.argsort(descending=True, stable=True)].tolist():
         label, output = divmod(pair, width)
-        if label not in partners and output not in taken:
+        if label not in partners and output not in taken and (output in sizes or 2 * count > sizes[label]):
             partners[label] = output
             taken.add(output)
     return {label: output for label, output in partners.items() if label != output}

@@ -94,7 +94,7 @@ def _misfit(run: Run) -> str | None:
     misfit = find_misfit(
         run.data, run.predictions, lambda images: _predictions(run.judge.engine, images.to(run.device))
     )
-    return misfit and f", but about {misfit.accuracy:.0%} {misfit.remedy}"
+    return f", but about {misfit.accuracy:.0%} {misfit.remedy}" if misfit else None
 
 
 def _predictions(engine: Engine, images: Tensor) -> Tensor:
