@@ -9,10 +9,13 @@ from torch.nn import functional as F
 from harness.ball import LinfBall
 from harness.errors import InputError
 from harness.layers import Normalize, has_hooks
+from harness.subject import two_sided
 
 MONOTONE = (nn.ReLU, nn.Sigmoid, nn.Tanh, nn.Softplus, nn.MaxPool2d)
 # Linear maps with no negative coefficient, which act on the centre and the radius alike.
 NON_NEGATIVE = (nn.Flatten, nn.AvgPool2d, nn.AdaptiveAvgPool2d, nn.PixelUnshuffle, nn.Identity)
+# The identity, in eval mode.
+DROPOUT = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.AlphaDropout, nn.FeatureAlphaDropout)
 
 Statistics = Mapping[nn.Module, tuple[Tensor, Tensor]]
 
@@ -23,7 +26,7 @@ def layers_of(model: nn.Module) -> Iterator[nn.Module]:
     if type(model).forward is nn.Sequential.forward:
         for child in model._modules.values():
             yield from layers_of(child or nn.Identity())
-    else:
+    elif type(model) not in DROPOUT or model.training:
         yield model
 
 
@@ -69,7 +72,7 @@ def margin_bounds(
 
     BatchNorm uses its running statistics, unless `statistics` has a mean and a variance for it.
     """
-    *hidden, last = layers_of(model)
+    *hidden, last = [layer for layer in layers_of(model) if type(layer) is not nn.Identity] or [model]
     if type(last) is not nn.Linear:
         raise InputError(
             f"cannot certify a {type(last).__name__}: the model must be an nn.Sequential that ends in nn.Linear"
@@ -79,7 +82,7 @@ def margin_bounds(
         if isinstance(layer, nn.ReLU):
             at_relu(center, radius)
         center, radius = _through(layer, center, radius, statistics or {})
-    logits: Tensor = last(center)
+    logits, weight = two_sided(last(center)), two_sided(last.weight.T).T
     # Folding the differences into the last layer is tighter than subtracting two bounds.
-    spread = torch.einsum("bkf,bf->bk", (last.weight[labels, None] - last.weight).abs(), radius)
+    spread = torch.einsum("bkf,bf->bk", (weight[labels, None] - weight).abs(), radius)
     return logits.gather(1, labels[:, None]) - logits - spread

@@ -22,13 +22,12 @@ from harness.ball import LinfBall
 from harness.data import as_data
 from harness.engine import Engine, Forward
 from harness.errors import InputError
-from harness.evaluation import forward_of, prepared, search_engine
+from harness.evaluation import guiding, prepared, search_engine
 from harness.objectives import ANY_CLASS, cross_entropy, margin, rival_lead
 from harness.preflight import check_clean
 from harness.record import FLAGS, Finding
 from harness.rows import TINY
 from harness.run import Run
-from harness.subject import borrowed
 from harness.surrogate import imitate
 from harness.threat import Threat
 
@@ -230,6 +229,6 @@ def diagnose(
         if surrogate is None:
             guide = imitate(run.judge.engine, run.task(torch.arange(min(len(run.data), run.block_size))), run.classes)
         else:
-            guide = forward_of(stack.enter_context(borrowed(surrogate, run.device)))
+            guide = stack.enter_context(guiding(surrogate, run)).forward
         checklist = _Checklist(run, engine, guide)
         return [*findings, *checklist.comparisons(), *checklist.radii(), *checklist.trajectories()]

@@ -1,7 +1,8 @@
 """An attack's only access to a model: counted forward and gradient passes."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -26,6 +27,10 @@ NO_DERIVATIVE = re.compile(
 )
 
 
+class _NoDerivativeError(Exception):
+    pass
+
+
 @dataclass
 class Meter:
     """Shared by all the engines of one evaluation."""
@@ -41,8 +46,27 @@ class Meter:
         self.batch_size = min(self.batch_size, count) // 2
 
 
+@dataclass(frozen=True)
+class Sizes:
+    """Some models squeeze a batch of one, and some are built for a single batch size."""
+
+    least: int = 1
+    most: int = WHOLE_BATCH
+
+    def fit(self, forward: Forward) -> Forward:
+        def fitted(images: Tensor) -> Tensor:
+            if len(images) > self.most:
+                return torch.cat([fitted(part) for part in images.split(self.most)])
+            if len(images) >= self.least:
+                return forward(images)
+            filler = images[:1].detach().expand(self.least - len(images), -1, -1, -1)
+            return forward(torch.cat([images, filler]))[: len(images)]
+
+        return forward if self == Sizes() else fitted
+
+
 def _finite(logits: Tensor) -> Tensor:
-    return logits.nan_to_num(-LARGEST_LOGIT, LARGEST_LOGIT, -LARGEST_LOGIT)
+    return logits.nan_to_num(-LARGEST_LOGIT).clamp(-LARGEST_LOGIT, LARGEST_LOGIT)
 
 
 def magnitude(logits: Tensor) -> float:
@@ -61,6 +85,8 @@ class Engine:
     repeats: int = 1
     # Whether the model is a stranger's, which may have no gradient: that counts as zero, and the probes flag it.
     tolerant: bool = False
+    # The batches that the model can take, to which `forward` is already fitted.
+    sizes: Sizes = field(default_factory=Sizes)
     # Copies of `forward` that may run at the same time.
     lanes: tuple[Forward, ...] = ()
     # Makes a `Patcher` for a batch, where the network allows one.
@@ -73,7 +99,7 @@ class Engine:
         return self.original or self
 
     def through(self, forward: Forward, noise: float = 0.0) -> "Engine":
-        return replace(self, forward=forward, noise=noise, original=None, lanes=(), patcher=None)
+        return replace(self, forward=self.sizes.fit(forward), noise=noise, original=None, lanes=(), patcher=None)
 
     def outputs(self, points: Tensor) -> Tensor:
         """One pass, just as the model answers."""
@@ -99,28 +125,37 @@ class Engine:
 
         def one_batch(rows: slice) -> tuple[Tensor, Tensor, Tensor]:
             leaf = points[rows].detach().requires_grad_()
-            logits = _finite(self.forward(leaf))
+            with self._blaming_the_model():
+                logits = _finite(self.forward(leaf))
             # The objective knows the labels of all the rows, so a part of them is padded out.
             padding = (0, 0, rows.start, len(points) - rows.start - len(leaf))
             value = objective(F.pad(logits, padding))[rows] if any(padding) else objective(logits)
             if self.tolerant and not value.requires_grad:
                 return logits, value, torch.zeros_like(leaf)
-            (gradient,) = torch.autograd.grad(value.sum(), leaf, materialize_grads=self.tolerant)
+            with self._blaming_the_model():
+                (gradient,) = torch.autograd.grad(value.sum(), leaf, materialize_grads=self.tolerant)
             return logits.detach(), value.detach(), gradient.detach().contiguous()
 
         try:
             with torch.enable_grad():
                 logits, value, gradient = map(_joined, zip(*self._in_batches(len(points), one_batch), strict=True))
-        except Exception as error:
-            if out_of_memory(error) or not self.tolerant or isinstance(error, InputError):
-                raise
-            if not NO_DERIVATIVE.search(str(error)):
-                raise InputError(f"the model fails when its input gradient is taken: {summary(error)}") from error
+        except _NoDerivativeError:
             logits = _finite(self.outputs(points))
             value, gradient = objective(logits), torch.zeros_like(points)
         self.meter.forward += len(points)
         self.meter.backward += len(points)
         return logits, value, gradient
+
+    @contextmanager
+    def _blaming_the_model(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self.tolerant or out_of_memory(error) or isinstance(error, InputError):
+                raise
+            if NO_DERIVATIVE.search(str(error)):
+                raise _NoDerivativeError from error
+            raise InputError(f"the model fails when its input gradient is taken: {summary(error)}") from error
 
     def _in_batches(self, count: int, work: Callable[[slice], T]) -> list[T]:
         while True:

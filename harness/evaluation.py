@@ -1,10 +1,8 @@
 """`evaluate`: from a model and data to a verified result."""
 
-import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -16,12 +14,13 @@ from harness import preflight
 from harness.attacks.task import Task
 from harness.ball import ABSOLUTE_SLACK, LinfBall
 from harness.bounds import margin_bounds
+from harness.calling import engine_for
 from harness.cluster import Cluster
 from harness.data import Data, as_data
-from harness.engine import Engine, Forward, Meter, magnitude
+from harness.engine import Engine
 from harness.errors import InputError, lookup
 from harness.fast_copy import Cost, cost_per_image, fast_engine, fitting_batch_size
-from harness.hardware import environment, keep_freed_memory
+from harness.hardware import environment, keep_freed_memory, usable_device
 from harness.identity import Options
 from harness.journal import Block, Identity, Journal
 from harness.judge import Judge
@@ -34,7 +33,7 @@ from harness.result import Result
 from harness.run import EOT_DRAWS, Run
 from harness.statistics import interval
 from harness.storage import claim_folder
-from harness.subject import as_logits, borrowed, device_of, seed_globally, weights_sha256
+from harness.subject import Model, as_module, device_of, seed_globally, weights_sha256
 from harness.threat import Threat
 
 PROBE_SAMPLE = 24
@@ -42,7 +41,7 @@ STATE_FOLDER = "epsboard-state"  # it is deleted afterwards, so it must not be a
 
 
 def evaluate(
-    model: nn.Module,
+    model: Model,
     images: Any,
     labels: Any = None,
     norm: str = "Linf",
@@ -51,7 +50,7 @@ def evaluate(
     seed: int = 0,
     *,
     replay: Replay | None = None,
-    surrogate: nn.Module | None = None,
+    surrogate: Model | None = None,
     eot_draws: int = EOT_DRAWS,
     certify: bool = False,
     claimed_accuracy: float | None = None,
@@ -91,7 +90,7 @@ def evaluate(
             facts = identifying_facts(info.sha256, data.sha256, threat, protocol, PROTOCOL_VERSIONS[protocol], seed)
             facts["set of options"] = f"{fingerprint(replay)} {surrogate and weights_sha256(surrogate)} {certify}"
             run.cluster.from_leader(lambda: _claim(Path(out), run, facts, overwrite, stack))
-        guide = None if surrogate is None else forward_of(stack.enter_context(borrowed(surrogate, run.device)))
+        guide = None if surrogate is None else stack.enter_context(guiding(surrogate, run)).forward
 
         engine = search_engine(run, net, cost, plan.passes)
         if replay is not None:
@@ -108,20 +107,9 @@ def evaluate(
         return result
 
 
-def forward_of(net: nn.Module) -> Forward:
-    one_at_a_time = threading.Lock()
-
-    def forward(images: Tensor) -> Tensor:
-        with one_at_a_time:
-            # A copy of the input, in case the model normalizes it in place.
-            return as_logits(net(images.clone()))
-
-    return forward
-
-
 @contextmanager
 def prepared(
-    model: nn.Module,
+    model: Model,
     data: Data,
     threat: Threat,
     seed: int,
@@ -130,25 +118,21 @@ def prepared(
     cluster: Cluster | None = None,
 ) -> Iterator[tuple[Run, nn.Module, Cost]]:
     """Borrow the model, check that it fits the data, and classify the clean images."""
-    if not isinstance(model, nn.Module):
-        raise InputError(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
+    net = as_module(model)
     if batch_size is not None and batch_size < 1:
         raise InputError(f"the batch size must be 1 or more, not {batch_size}")
     threat.check_fits(data.pixels[0].numel())
-    place = torch.empty(0, device=device or device_of(model)).device
+    place = usable_device(device or device_of(net, data.pixels.device))
     keep_freed_memory()
-    with borrowed(model, place) as net:
+    few = _few(data, place)
+    with engine_for(net, few, guesses=(batch_size, len(data))) as engine:
         seed_globally(seed, place)
-        engine = Engine(forward_of(net), Meter(batch_size=1), tolerant=True)
-        few = data.images(data.keys.argsort(stable=True)[:4], place)
         classes = preflight.count_classes(engine, few[:1], data)
         cost = cost_per_image(engine, few[:1])
         engine.meter.batch_size = batch_size or fitting_batch_size(cost, place)
         random = jitter(engine, few) > 0
         if not random:
             preflight.check_independent(engine, few)
-        # Even float32 gives slightly different logits in batches of different sizes.
-        engine = replace(engine, noise=2e-5 * magnitude(engine.outputs(few)))
         run = Run(data, threat, seed, Judge(engine, random), place, cluster or Cluster.join(), classes, net)
         if run.cluster.size > 1 and len(set(run.cluster.gather((data.sha256, weights_sha256(net), threat, seed)))) > 1:
             raise InputError(
@@ -156,6 +140,15 @@ def prepared(
             )
         run.classify()
         yield run, net, cost
+
+
+def guiding(surrogate: Model, run: Run) -> AbstractContextManager[Engine]:
+    """Borrow the model that lends its gradients."""
+    return engine_for(as_module(surrogate), _few(run.data, run.device))
+
+
+def _few(data: Data, device: torch.device) -> Tensor:
+    return data.images(data.keys.argsort(stable=True)[:4], device)
 
 
 def search_engine(run: Run, net: nn.Module, cost: Cost, passes: int) -> Engine:

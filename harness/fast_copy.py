@@ -47,7 +47,7 @@ class Cost(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         output = func(*args, **(kwargs or {}))
         if func in (F.conv2d, F.linear) and len(args) > 1:
-            self.flops += 2 * output.numel() * args[1][0].numel()
+            self.flops += 2 * output.numel() * args[1].shape[1:].numel()
             self.activations += output.numel()
         return output
 
@@ -91,7 +91,8 @@ class _Tracer(fx.Tracer):
 
 
 def _precision(device: torch.device, dtype: torch.dtype) -> torch.autocast:
-    return torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
+    low = dtype != torch.float32
+    return torch.autocast(device.type, dtype if low else None, enabled=low, cache_enabled=False)
 
 
 def _folded(net: nn.Module) -> nn.Module:
@@ -123,7 +124,7 @@ def _copy(model: nn.Module, device: torch.device, dtype: torch.dtype, rewrite: b
 
     def forward(images: Tensor) -> Tensor:
         with _precision(device, dtype):
-            return as_logits(net(images.clone()))  # the model may change its input in place
+            return as_logits(net(images.clone())).clone()  # the model may write to either in place
 
     return _with_scaled_gradients(forward) if dtype == torch.float16 else forward
 
@@ -185,6 +186,7 @@ def fast_engine(
         try:
             engine = replace(exact.through(build()), tolerant=False)
             _, fast_margin, gradient = engine.gradient(images, lead)
+            engine.outputs(images[:1])  # a model that takes gradients itself fails without them
         except Exception:  # anything can go wrong in copying a stranger's model
             continue
         error = float((fast_margin - true_margin).abs().max())
@@ -202,7 +204,7 @@ def fast_engine(
         forward = FixedShapes(forward, compiled, [size])
     elif lanes_pay(images.device) and passes_each >= LANE_PASSES:
         # A copy each, since a model may keep state between its layers.
-        engine = replace(engine, lanes=(forward, *(build() for _ in range(LANES - 1))))
+        engine = replace(engine, lanes=(forward, *(exact.sizes.fit(build()) for _ in range(LANES - 1))))
     if images.is_cuda and passes >= GRAPH_PASSES:
         forward = FixedShapes(forward, graphed, [1 << power for power in range(size.bit_length())])
     return replace(engine, forward=forward)

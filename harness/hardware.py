@@ -4,8 +4,9 @@ import os
 import platform
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from importlib import metadata
+from typing import Any, cast
 
 import torch
 
@@ -68,20 +69,39 @@ def out_of_memory(error: BaseException) -> bool:
     return worded or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
+def working_on(device: torch.device) -> AbstractContextManager[Any]:
+    """Make a card the current one, on which graphs are captured and a model's own `.cuda()` puts tensors."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
 @contextmanager
 def true_float32(device: torch.device) -> Iterator[None]:
-    """Turn off autocast, TF32 and oneDNN's implicit bfloat16, whatever the caller has set."""
-    backends = torch.backends
-    switches = (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv)  # type: ignore[attr-defined]
-    before = [switch.fp32_precision for switch in switches]
+    """Turn off autocast, TF32 and oneDNN's implicit bfloat16, whatever the caller has set.
+
+    torch has an old and a new set of switches, and refuses to read the old where the two disagree. So both are set.
+    """
+    cudnn, mkldnn = cast(Any, torch.backends.cudnn), cast(Any, torch.backends.mkldnn)
+    switches = (cudnn, cudnn.conv, cudnn.rnn, torch.backends.cuda.matmul, mkldnn.matmul, mkldnn.conv)
+    dtype, before = torch.get_default_dtype(), [switch.fp32_precision for switch in switches]
+    matmul, tf32 = "highest", True  # as torch starts, and as they stay for a caller who sets the new switches
+    with suppress(RuntimeError):
+        matmul = torch.get_float32_matmul_precision()
+    with suppress(RuntimeError):
+        tf32 = cudnn.allow_tf32
+
+    def put(dtype: torch.dtype, matmul: str, tf32: bool, precisions: list[str]) -> None:
+        torch.set_default_dtype(dtype)
+        torch.set_float32_matmul_precision(matmul)
+        cudnn.allow_tf32 = tf32
+        for switch, precision in zip(switches, precisions, strict=True):
+            switch.fp32_precision = precision
+
     try:
-        for switch in switches:
-            switch.fp32_precision = "ieee"
+        put(torch.float32, "highest", False, ["ieee"] * len(switches))
         with torch.autocast(device.type, enabled=False):
             yield
     finally:
-        for switch, precision in zip(switches, before, strict=True):
-            switch.fp32_precision = precision
+        put(dtype, matmul, tf32, before)
 
 
 @contextmanager

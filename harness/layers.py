@@ -27,5 +27,10 @@ class Normalize(nn.Module):
         self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).view(1, -1, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(std, dtype=torch.float32).view(1, -1, 1, 1), persistent=False)
 
+    @property
+    def description(self) -> str:
+        mean, std = (", ".join(f"{value:g}" for value in values.flatten().tolist()) for values in (self.mean, self.std))
+        return f"normalized by mean {mean} and std {std}"
+
     def forward(self, images: Tensor) -> Tensor:
         return (images - self.mean) / self.std

@@ -1,10 +1,10 @@
 """Borrowing the user's model, and giving it back as it was."""
 
-import copy
 import hashlib
+import operator
 import random
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import chain
 from typing import Any
 from unittest import mock
@@ -12,24 +12,61 @@ from unittest import mock
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from harness.errors import InputError, blamed_on
-from harness.hardware import autotuning, true_float32
+from harness.hardware import autotuning, true_float32, working_on
+from harness.plain_function import Model as Model
+from harness.plain_function import as_module as as_module
+
+BOOKKEEPING = frozenset(vars(nn.Module()))
+
+
+def as_scores(output: Any) -> Tensor:
+    """The scores in a tensor or array, in an output that has `logits`, or at the start of a tuple."""
+    if isinstance(output, Mapping):
+        output = output.get("logits", output)
+    scores = getattr(output, "logits", output)
+    if isinstance(scores, tuple | list) and scores:
+        return as_scores(scores[0])
+    if not isinstance(scores, Tensor | np.ndarray):
+        raise InputError(
+            f"the model returned a {type(scores).__name__}, not logits, a tuple that begins with them, "
+            "or an object with .logits"
+        )
+    return torch.as_tensor(scores)
+
+
+def two_sided(scores: Tensor) -> Tensor:
+    """A binary classifier's one logit z, as the logits (0, z) of its two classes."""
+    if scores.ndim == 0 or scores.shape[1:] not in ((), (1,)):
+        return scores
+    return F.pad(scores.reshape(-1, 1), (1, 0))
 
 
 def as_logits(output: Any) -> Tensor:
-    """Logits from a tensor, or from an output that wraps them."""
-    if isinstance(output, Mapping):
-        output = output.get("logits", output)
-    logits = getattr(output, "logits", output)
-    if not hasattr(logits, "float"):
-        raise InputError(f"the model returned a {type(logits).__name__}, not logits or an object with .logits")
-    floats: Tensor = logits.float()
-    return floats
+    scores = as_scores(output)
+    if scores.ndim > 2 and scores.shape[2:].numel() == 1:  # from a convolution as the head
+        scores = scores.flatten(1)
+    if scores.ndim == 1 and not scores.is_floating_point():
+        raise InputError("the model returned a class for each image; it must return a score for each class")
+    return two_sided(scores.dequantize() if scores.is_quantized else scores.float())
 
 
-def device_of(model: nn.Module) -> torch.device:
-    return next(chain(model.parameters(), model.buffers()), torch.empty(0)).device
+def device_of(model: nn.Module, otherwise: torch.device | str = "cpu") -> torch.device:
+    return next((tensor.device for tensor in chain(model.parameters(), model.buffers())), torch.device(otherwise))
+
+
+def values_of(tensor: Tensor) -> bytes:
+    """In float32, on whichever device and in whichever layout it lies."""
+    tensor = tensor.detach().cpu()
+    if tensor.layout not in (torch.strided, torch._mkldnn):  # type: ignore[attr-defined]
+        sparse = tensor.to_sparse_coo().coalesce()
+        return sparse.indices().numpy().tobytes() + values_of(sparse.values())
+    tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
+    tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    return tensor.float().contiguous().numpy().tobytes()
 
 
 def weights_sha256(model: nn.Module) -> str:
@@ -37,9 +74,8 @@ def weights_sha256(model: nn.Module) -> str:
     digest = hashlib.sha256()
     for value in model.state_dict().values():
         if isinstance(value, Tensor):
-            value = value.dequantize() if value.is_quantized else value.detach()
             digest.update(repr(tuple(value.shape)).encode())
-            digest.update(value.cpu().float().contiguous().numpy().tobytes())
+            digest.update(values_of(value))
     return digest.hexdigest()
 
 
@@ -65,20 +101,34 @@ def own_generators(device: torch.device) -> Iterator[None]:
         np.random.set_state(numpy_state)
 
 
+def _set_mode(module: nn.Module, training: bool) -> None:
+    """Through `train`, which some layers override to merge and unmerge their weights."""
+    try:
+        module.train(training)
+    except NotImplementedError:  # a module from torch.export, whose mode is built in
+        module.training = training
+        for child in module.children():
+            _set_mode(child, training)
+
+
 @contextmanager
 def in_eval_mode(model: nn.Module) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
+    # A frozen TorchScript module has no mode.
+    modes = [(module, module.training) for module in model.modules() if hasattr(module, "training")]
     try:
-        model.eval()
+        if modes:
+            _set_mode(model, False)
         yield
     finally:
         for module, training in modes:
-            module.training = training
+            if module.training != training:
+                _set_mode(module, training)
+                module.training = training
 
 
 @contextmanager
 def weights_frozen(model: nn.Module) -> Iterator[None]:
-    """No attack, the reference package's included, can leave gradients in the model."""
+    """Backward passes then compute no gradients for them."""
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     try:
         for parameter in trainable:
@@ -111,13 +161,71 @@ def reentrant_checkpoints_allowed() -> AbstractContextManager[Any]:
 
 
 @contextmanager
-def borrowed(model: nn.Module, device: torch.device) -> Iterator[nn.Module]:
-    """The model in eval mode and float32: itself where it can be, else a copy."""
-    with torch.inference_mode(False), own_generators(device), true_float32(device), autotuning(False):
-        tensors = list(chain(model.parameters(), model.buffers()))
-        narrow = any(p.is_floating_point() and p.dtype != torch.float32 for p in model.parameters())
-        if narrow or any(t.is_inference() for t in tensors) or (tensors and device_of(model) != device):
-            with blamed_on(f"the model cannot be copied to float32 on {device}; convert it yourself"):
-                model = copy.deepcopy(model).to(device, torch.float32)
-        with in_eval_mode(model), weights_frozen(model), buffers_kept(model), reentrant_checkpoints_allowed():
-            yield model
+def _stand_ins(model: nn.Module, device: torch.device, widen: bool) -> Iterator[None]:
+    """Copies take the place of the buffers, and of whatever tensor is of the wrong precision or on the wrong device.
+
+    The model itself is not copied: many cannot be, and hooks and closures would go on using the original.
+    """
+    move, copies = device_of(model) != device, dict[int, Tensor]()
+
+    def stand_in(value: Any, always: bool = False) -> Any:
+        if type(value) in (list, tuple, dict):
+            items, layout = tree_flatten(value)
+            others = [stand_in(item) if isinstance(item, Tensor) else item for item in items]
+            return value if all(map(operator.is_, items, others)) else tree_unflatten(others, layout)
+        if not isinstance(value, Tensor):
+            return value
+        dtype = torch.float32 if widen and value.is_floating_point() else value.dtype
+        if not (always or move or dtype != value.dtype or value.is_inference()):
+            return value
+        if id(value) not in copies:
+            copy = value.detach().to(device if move else value.device, dtype, copy=True)
+            copies[id(value)] = nn.Parameter(copy, value.requires_grad) if isinstance(value, nn.Parameter) else copy
+        return copies[id(value)]
+
+    with ExitStack() as stack:
+        with blamed_on(f"the model cannot be put on {device}; convert it yourself"):
+            for module in model.modules():
+                # A weight's gradient is the user's too, and the reference package would add to it.
+                for weight in module.parameters(recurse=False):
+                    stack.callback(setattr, weight, "grad", weight.grad)
+                    weight.grad = None
+                if move or widen:  # what the model caches meanwhile is of no use to it afterwards
+                    stack.callback(_reset, vars(module), dict(vars(module)))
+                for table in module._buffers, module._parameters, vars(module):
+                    for name, value in list(table.items()):
+                        if (
+                            name not in BOOKKEEPING
+                            and (other := stand_in(value, table is module._buffers)) is not value
+                        ):
+                            stack.callback(table.__setitem__, name, value)
+                            table[name] = other
+        yield
+
+
+def _reset(attributes: dict[str, Any], before: dict[str, Any]) -> None:
+    attributes.clear()
+    attributes.update(before)
+
+
+def precision_of(model: nn.Module) -> torch.dtype:
+    """That of the first weight that is not in float32, if there is one."""
+    dtypes = (weight.dtype for weight in model.parameters() if weight.is_floating_point())
+    return next((dtype for dtype in dtypes if dtype != torch.float32), torch.float32)
+
+
+@contextmanager
+def borrowed(model: Model, device: torch.device, widen: bool = True) -> Iterator[nn.Module]:
+    """The model on the device, in eval mode and, if `widen`, in float32."""
+    net = as_module(model)
+    with (
+        torch.inference_mode(False),
+        working_on(device),
+        own_generators(device),
+        true_float32(device),
+        autotuning(False),
+        reentrant_checkpoints_allowed(),
+        in_eval_mode(net),
+        _stand_ins(net, device, widen and precision_of(net) != torch.float32),
+    ):
+        yield net

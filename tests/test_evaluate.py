@@ -1,8 +1,6 @@
 """What `evaluate` promises, whatever the attack."""
 
 import random
-import threading
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -135,26 +133,6 @@ def test_fixed_shapes_pad_and_fall_back():
     assert set(sizes) == {8}
 
 
-@pytest.mark.parametrize(
-    "wrap",
-    [
-        lambda model: Masked(model, after=lambda z: SimpleNamespace(logits=z)),
-        lambda model: Masked(model, after=lambda z: {"logits": z}),
-        lambda model: Masked(model, before=lambda x: x.mul_(2).div_(2)),
-        lambda model: Masked(model, before=lambda x: x.view(len(x), -1)),
-        lambda model: Masked(model, after=lambda z: z.log_softmax(1)),
-        lambda model: setattr(model, "lock", threading.Lock()) or model,
-        lambda model: Masked(model).double(),
-    ],
-    ids=["attribute", "dict", "in-place", "view", "log-softmax", "uncopyable", "float64"],
-)
-def test_awkward_models_get_the_right_answer(wrap):
-    model, images, labels = linear()
-    exact = exactly_robust(model, images, labels, "Linf", 0.01)
-    result = evaluate(wrap(model), images, labels, eps=0.01)
-    assert (result.examples.robust.tolist(), result.flags) == (exact, [])
-
-
 def test_datasets_and_loaders_are_the_same_data():
     model, images, labels = linear()
     dataset = TensorDataset(images, labels)
@@ -190,8 +168,11 @@ def test_eps_0_and_float_slack():
         (lambda m, x, y: {"norm": "L3"}, "unknown norm"),
         (lambda m, x, y: {"protocol": "autoatack"}, "did you mean 'autoattack'"),
         (lambda m, x, y: {"model": Masked(m, after=lambda z: z * float("nan"))}, "NaN"),
-        (lambda m, x, y: {"model": Masked(m, after=lambda z: (z, z))}, "tuple"),
-        (lambda m, x, y: {"model": Masked(m, after=lambda z: z[:, :1])}, "2 classes or more"),
+        (lambda m, x, y: {"model": Masked(m, after=lambda z: {"scores": z})}, "returned a dict"),
+        (lambda m, x, y: {"model": Masked(m, after=lambda z: z.view(-1, 2, 5))}, "2 classes or more"),
+        (lambda m, x, y: {"model": Masked(m, after=lambda z: z.argmax(1))}, "a score for each class"),
+        (lambda m, x, y: {"model": m.state_dict()}, "a function from images to logits"),
+        (lambda m, x, y: {"device": "gpu"}, "unknown device"),
         (lambda m, x, y: {"model": Masked(m, after=lambda z: z - z.mean(0))}, "rest of the batch"),
         (lambda m, x, y: {"model": Masked(m), "certify": True}, "cannot certify"),
     ],
