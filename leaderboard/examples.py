@@ -19,8 +19,8 @@ from harness.result import load_perturbations
 from harness.rows import TINY
 from harness.subject import as_logits, device_of
 from leaderboard.entry import Scored
+from leaderboard.rebuilding import check_same_model, rebuild, weights_at_hand
 from leaderboard.site.figures import Example, Seen
-from leaderboard.submission import check_same_model, rebuild, weights_at_hand
 
 SHOWN = 3
 

@@ -8,9 +8,10 @@ from torch import nn
 from harness.cluster import Cluster
 from harness.data import Data, data_of
 from harness.diagnosis import SAMPLE, diagnose
+from harness.record import Finding, Record
 from harness.threat_sets import evaluate_curve
 from leaderboard.entry import PROFILE_FILE, Profile, Scored
-from leaderboard.submission import check_may_run, check_same_model, rebuild
+from leaderboard.rebuilding import check_may_run, check_same_model, rebuild
 
 MULTIPLES = 0.25, 0.5, 1.5, 2  # of the entry's eps
 
@@ -18,6 +19,10 @@ MULTIPLES = 0.25, 0.5, 1.5, 2  # of the entry's eps
 def curve(model: nn.Module, data: Data, norm: str, radii: Sequence[float], seed: int) -> list[tuple[float, float]]:
     results = evaluate_curve(model, data, norm=norm, eps=radii, seed=seed, allow_chance=True, cluster=Cluster()).results
     return [(result.record.threat.eps, result.robust_accuracy) for result in results]
+
+
+def checklist(model: nn.Module, data: Data, main: Record) -> list[Finding]:
+    return diagnose(model, data[:SAMPLE], None, main.threat.norm, main.threat.eps, main.seed, allow_chance=True)
 
 
 def add_profile(folder: Path, source: str | None = None, run_code: bool = False) -> Scored:
@@ -29,6 +34,6 @@ def add_profile(folder: Path, source: str | None = None, run_code: bool = False)
     Profile(
         model_sha256=main.model.sha256,
         curve=curve(model, data, norm, [multiple * eps for multiple in MULTIPLES], main.seed),
-        findings=diagnose(model, data[:SAMPLE], None, norm, eps, main.seed, allow_chance=True),
+        findings=checklist(model, data, main),
     ).write(folder / PROFILE_FILE)
     return Scored.read(folder)

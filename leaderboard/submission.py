@@ -1,30 +1,33 @@
 """From a model to an entry."""
 
 import shutil
+from collections.abc import Mapping
 from contextlib import ExitStack
+from functools import cache
+from itertools import count
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from harness.cluster import Cluster
 from harness.data import Data
 from harness.errors import InputError
 from harness.evaluation import evaluate
-from harness.hardware import best_device
-from harness.record import RECORD_FILE
+from harness.identity import Identity
+from harness.record import PERTURBATIONS_FILE, PROTOCOL_VERSIONS, RECORD_FILE, TRAINING_IMAGES, Record
 from harness.replay import Replay
+from harness.result import Result, load_perturbations
 from harness.storage import file_sha256, write_text
-from harness.subject import weights_sha256
 from leaderboard import store
-from leaderboard.entry import ENTRY_FILE, Entry, Scored
-from zoo.card import CARD_FILE, LOG_FILE, pretrained_names, trained_folder
+from leaderboard.entry import BOARD_PROTOCOLS, BUNDLE, ENTRY_FILE, PROFILE_FILE, Entry, Scored
+from leaderboard.heads import SHORT_BOARD
+from leaderboard.rebuilding import check_same_model
+from zoo.card import CARD_FILE, LOG_FILE, trained_folder
 from zoo.downloads import fetch, is_remote
-from zoo.models import load_model
 from zoo.spec import ModelSpec
 
 MAX_BUNDLED_BYTES = 50 * 2**20  # GitHub warns of larger files
-BUNDLE = "model"
 
 
 def portable(
@@ -51,16 +54,6 @@ def portable(
     return spec.model_copy(update=changes), files
 
 
-def located(spec: ModelSpec, folder: Path) -> ModelSpec:
-    """A stored spec, with its local files found in the entry's folder."""
-    local = {
-        field: str(folder / value)
-        for field in ("model", "weights")
-        if (value := getattr(spec, field)) and value.partition("/")[0] == BUNDLE
-    }
-    return spec.model_copy(update=local)
-
-
 def add_entry(
     results: Path,
     entry: Entry,
@@ -68,90 +61,138 @@ def add_entry(
     model: nn.Module,
     data: Data,
     *,
+    first: Mapping[str, int] | None = None,
+    reuse: bool = False,
     overwrite: bool = False,
     log: Path | None = None,
     cluster: Cluster | None = None,
+    certify: bool = False,
     **options: Any,
 ) -> Scored:
-    """Run the entry's evaluations and put it in place. Takes the options of `evaluate`; a killed call resumes."""
-    cluster, certify = cluster or Cluster.join(), options.pop("certify", False)
-    copies = {f"{BUNDLE}/{name}": path for name, path in files.items()} | ({LOG_FILE: log} if log else {})
-    identity = repr((entry, weights_sha256(model), data.sha256, options, certify, [*map(file_sha256, files.values())]))
+    """Run the entry's evaluations and put it in place. Takes the options of `evaluate`; a killed call resumes.
+
+    `first` limits protocols other than the board's to so many examples. An entry that is replaced by one of the same
+    model hands on all that it had found. With `reuse`, such an entry needs no `overwrite`, and its current evaluations
+    are not run again.
+    """
+    cluster, target = cluster or Cluster.join(), results / entry.name
+    counts = {name: (first or {}).get(name, len(data)) for name in entry.evaluations if name not in BOARD_PROTOCOLS}
+
+    @cache
+    def clean(n: int) -> Record:
+        return evaluate(model, data[:n], protocol="replay", cluster=cluster, **options).record
+
     with ExitStack() as stack:
-        draft = cluster.from_leader(lambda: stack.enter_context(store.drafting(results, entry.name, overwrite)))
-        cluster.from_leader(lambda: _drop_other_work(draft, identity))
-        for protocol in entry.evaluations:
-            if not cluster.from_leader((draft / protocol / RECORD_FILE).exists):
-                evaluate(
-                    model,
-                    data,
-                    protocol=protocol,
-                    certify=certify and protocol == "adaptive",
-                    out=draft / protocol,
-                    cluster=cluster,
-                    **options,
-                )
-        if cluster.leads:
+        draft = cluster.from_leader(
+            lambda: stack.enter_context(store.drafting(results, entry.name, overwrite or reuse))
+        )
+        own = clean(len(data))
+        if TRAINING_IMAGES in own.flags:
+            raise InputError(f"the model was trained on the images of {data.source}; an entry needs test images")
+        earlier = cluster.from_leader(lambda: _same_weights(target, own, overwrite))
+        kept = dict(earlier.records) if earlier and _same_subject(own, earlier.main) else {}
+        certify |= bool(earlier and earlier.main.certified and own.threat.norm == "Linf")
+        work = repr((entry, own.function and own.function.sha256, own.model, own.data, options, counts, certify))
+        cluster.from_leader(lambda: _drop_other_work(draft, work + repr([*map(file_sha256, files.values())])))
+
+        for name in entry.evaluations:
+            stored, bounds = kept.pop(name, None), certify and name == "adaptive"
+            n = min(len(data), max(counts.get(name, len(data)), stored.n if stored else 0))
+            if reuse and stored and not _identity(clean(n), name, bounds).differences(stored.identity):
+                kept[name] = stored
+            elif not cluster.from_leader((draft / name / RECORD_FILE).exists):
+                evaluate(model, data[:n], protocol=name, certify=bounds, out=draft / name, cluster=cluster, **options)
+
+        def finish() -> None:
+            for name in kept:
+                shutil.copytree(target / name, draft / name, dirs_exist_ok=True)
+            copies = {f"{BUNDLE}/{name}": path for name, path in files.items()} | ({LOG_FILE: log} if log else {})
+            if earlier and earlier.profile and _same_subject(own, earlier.main):
+                copies[PROFILE_FILE] = target / PROFILE_FILE
             for name, path in copies.items():
                 (draft / name).parent.mkdir(exist_ok=True)
                 shutil.copyfile(path, draft / name)
-            entry.write(draft / ENTRY_FILE)
-    return cluster.from_leader(lambda: Scored.read(results / entry.name))
+            _write_entry(entry, draft, list(dict.fromkeys([*entry.evaluations, *kept])), data)
+            if earlier:
+                _keep_found(earlier, Scored.read(draft), model, data)
+
+        cluster.from_leader(finish)
+    return cluster.from_leader(lambda: store.read_entry(target))
+
+
+def _identity(clean: Record, protocol: str, certify: bool) -> Identity:
+    """That of the evaluation which would follow a clean pass."""
+    options = clean.identity.options.model_copy(update={"certify": certify})
+    return clean.identity.model_copy(
+        update={"protocol": protocol, "protocol_version": PROTOCOL_VERSIONS[protocol], "options": options}
+    )
+
+
+def _same_subject(record: Record, stored: Record) -> bool:
+    """The same model, code, data and threat model, however each was attacked."""
+    attack = {name: getattr(stored.identity, name) for name in ("protocol", "protocol_version", "seed", "options")}
+    return not record.identity.model_copy(update=attack).differences(stored.identity)
+
+
+def _same_weights(folder: Path, own: Record, overwrite: bool) -> Scored | None:
+    """The entry that is to be replaced, if what it found may hold for this model too."""
+    if not folder.exists():
+        return None
+    try:
+        earlier = Scored.read(folder)
+    except InputError:
+        if overwrite:
+            return None
+        raise
+    main = earlier.main
+    if not overwrite and (main.model, main.data.sha256, main.threat) != (own.model, own.data.sha256, own.threat):
+        raise InputError(f"{folder} holds another model, data set or threat model; replace it with --overwrite")
+    return earlier if (main.model, main.data.shape) == (own.model, own.data.shape) else None
 
 
 def _drop_other_work(draft: Path, identity: str) -> None:
     """A draft resumes only the submission that began it."""
-    marker = draft.parent / "identity"
+    marker = draft.parent / store.RESUMES_FILE
     if not marker.exists() or marker.read_text(encoding="utf-8") != identity:
         shutil.rmtree(draft)
         draft.mkdir()
         write_text(marker, identity)
 
 
+def _write_entry(entry: Entry, draft: Path, evaluations: list[str], data: Data) -> None:
+    counts = {SHORT_BOARD, *(Record.read(draft / name / RECORD_FILE).n for name in evaluations)}
+    heads = {n: data[:n].sha256 for n in sorted(counts) if n < len(data)}
+    entry.model_copy(update={"evaluations": evaluations, "heads": heads}).write(draft / ENTRY_FILE)
+
+
+def _keep_found(earlier: Scored, drafted: Scored, model: nn.Module, data: Data) -> None:
+    """Replay the replaced entry's adversarial examples wherever the new one has none."""
+    found: dict[int, Tensor] = {}
+    for name, record in earlier.records.items():
+        path, shared = earlier.folder / name / PERTURBATIONS_FILE, min(record.n, len(data))
+        if path.exists() and (drafted.robust[:shared] & ~record.robust[:shared]).any():
+            found |= {index: image for index, image in load_perturbations(path, data).items() if drafted.robust[index]}
+    if found and (result := _replayed(drafted, model, data, found)).found:
+        _add_replay(drafted, result, data)
+
+
+def _replayed(scored: Scored, model: nn.Module, data: Data, images: Replay) -> Result:
+    norm, eps = scored.main.threat.norm, scored.main.threat.eps
+    return evaluate(model, data, None, norm, eps, "replay", replay=images, allow_chance=True, cluster=Cluster())
+
+
+def _add_replay(drafted: Scored, result: Result, data: Data) -> None:
+    name = next(name for number in count(1) if (name := f"replay-{number}") not in drafted.records)
+    result.save(drafted.folder / name)
+    _write_entry(drafted.entry, drafted.folder, [*drafted.records, name], data)
+
+
 def merge_outside(folder: Path, model: nn.Module, data: Data, images: Replay) -> Scored:
     """Verify adversarial images from elsewhere, and add those that work to the entry's best-known figure."""
-    scored = Scored.read(folder)
+    scored = store.read_entry(folder)
     check_same_model(scored, model)
-    threat, earlier = scored.main.threat, sum(record.protocol == "replay" for record in scored.records.values())
-    name = f"replay-{earlier + 1}"
-    result = evaluate(
-        model,
-        data,
-        norm=threat.norm,
-        eps=threat.eps,
-        protocol="replay",
-        replay=images,
-        allow_chance=True,
-        cluster=Cluster(),
-    )
-    with store.drafting(folder.resolve().parent, scored.entry.name, overwrite=True) as draft:
-        _drop_other_work(draft, "")
-        shutil.copytree(folder, draft, dirs_exist_ok=True)
-        result.save(draft / name)
-        scored.entry.model_copy(update={"evaluations": [*scored.entry.evaluations, name]}).write(draft / ENTRY_FILE)
-    return Scored.read(folder)
-
-
-def check_may_run(scored: Scored, run_code: bool) -> None:
-    if scored.entry.model.runs_code and not run_code:
-        raise InputError(
-            f"{scored.folder} builds its model with the submitter's Python; read it, then allow it with --run-code"
-        )
-
-
-def check_same_model(scored: Scored, model: nn.Module) -> None:
-    if weights_sha256(model) != scored.main.model.sha256:
-        raise InputError(f"the weights are not those that {scored.folder} was measured on")
-
-
-def weights_at_hand(scored: Scored) -> bool:
-    """Whether they lie in the entry or in the zoo."""
-    spec = scored.entry.model
-    return spec.weights.startswith(f"{BUNDLE}/") if spec.weights else spec.model in pretrained_names()
-
-
-def rebuild(scored: Scored, data: Data) -> nn.Module:
-    if scored.entry.model.model == scored.entry.name and scored.entry.scale and not weights_at_hand(scored):
-        raise InputError(f"the weights of {scored.entry.name} are too large to ship; its page says how to train them")
-    spec = located(scored.entry.model, scored.folder)
-    return load_model(spec, data.shape, scored.main.model.classes).model.to(best_device())
+    only_first = not isinstance(images, Mapping) and len(images) in scored.entry.heads
+    result = _replayed(scored, model, data[: len(images)] if only_first else data, images)
+    with store.amending(folder) as drafted:
+        _add_replay(drafted, result, data)
+    return store.read_entry(folder)

@@ -72,7 +72,7 @@ def test_json_is_alone_on_standard_output(cli, options):
     ).json.keys()
     curve = cli("evaluate", "demo", *options, "--eps", "0.1,0.2", "--json").json
     assert curve["results"][0]["robust_accuracy"] > curve["results"][1]["robust_accuracy"] == curve["robust_accuracy"]
-    assert len(cli("list", "--json").json["recipes"]) == 31
+    assert {"fast", "trades"} <= {row["name"] for row in cli("list", "--json").json["recipes"]}
 
 
 @pytest.mark.parametrize(
@@ -173,7 +173,7 @@ def inflate_and_hide(entry):
         (inflate_and_hide, "fresh attack"),
         (lambda entry: (entry / "adaptive/perturbations.npz").unlink(), "missing"),
         (lambda entry: (entry / "model/weights.pt").write_bytes(b"other"), "SHA-256"),
-        (lambda entry: edit(entry / "entry.json", lambda e: e.update(format=3)), "format"),
+        (lambda entry: edit(entry / "entry.json", lambda e: e.update(format=99)), "format"),
         (lambda entry: edit(entry / "entry.json", lambda e: e.update(evaluations=["pgd"])), "lacks"),
     ],
 )

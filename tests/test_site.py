@@ -76,7 +76,7 @@ def test_an_entry_of_format_1_opens_whole():
     Path("entry.json").write_text(json.dumps(stored))
     Entry.read(Path("entry.json")).write(Path("again.json"))
     again = Entry.read(Path("again.json"))
-    assert again.format == 2
+    assert again.format == 3
     assert again.model_dump(exclude_defaults=True) | {"format": 1} == stored
 
 
@@ -153,14 +153,30 @@ def test_the_projects_own_site_has_no_broken_link(cli):
             assert f'id="{anchor}"' in (page.parent / file).read_text() if anchor else (page.parent / file).exists()
 
 
-def test_a_strangers_site_is_not_overwritten(cli, results):
-    Path("index.html").write_text("mine")
-    assert cli("site", "--out", ".").refused("did not write")
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        *(("site", name) for name in ("index.html", "style.css", "leaderboard.csv", "entries/fast.html")),
+        ("export robustbench", "digits/Linf/plain.json"),
+    ],
+)
+def test_a_strangers_file_is_not_overwritten(cli, results, command, name):
+    mine = Path("out", name)
+    mine.parent.mkdir(parents=True)
+    mine.write_text("mine")
+    assert cli(*command.split(), "--out", "out").refused("did not write")
+    assert [(path, path.read_text()) for path in Path("out").rglob("*.*")] == [(mine, "mine")]
 
 
 def test_entries_export_as_robustbench_files(cli, results):
     cli("export", "robustbench", "--out", "info")
-    assert json.loads(Path("info/Linf/plain.json").read_text())["autoattack_acc"] == ""
+    info = json.loads(Path("info/digits/Linf/plain.json").read_text())
+    assert (info["dataset"], info["autoattack_n"], float(info["autoattack_acc"])) == (
+        "digits",
+        0,
+        float(info["external"]),
+    )
+    assert "AutoAttack was not run" in info["footnote"]
     measured = pd.read_csv(results / "leaderboard.csv")
     assert read_robustbench(Path("info")).robust_accuracy.tolist() == pytest.approx(measured.robust_accuracy.tolist())
 

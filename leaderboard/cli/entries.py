@@ -11,7 +11,15 @@ from harness.errors import InputError, lookup
 from harness.record import PROTOCOL_VERSIONS
 from leaderboard.cli import options as o
 from leaderboard.cli.subjects import card_of, one_threat, open_data, open_model
-from leaderboard.entry import BOARD_PROTOCOLS, ENTRY_FILE, Entry, Scored, checked_name, read_details
+from leaderboard.entry import (
+    BOARD_PROTOCOLS,
+    ENTRY_FILE,
+    Entry,
+    Scored,
+    check_outside_entries,
+    checked_name,
+    read_details,
+)
 from zoo.spec import ModelSpec
 
 Text = Annotated[str | None, Option()]
@@ -60,6 +68,7 @@ def submit(
     eps: o.Eps = None,
     seed: o.Seed = 0,
     protocol: Annotated[list[str] | None, Option(help="A protocol to run beside the board's pgd and adaptive.")] = None,
+    first: Annotated[int | None, Option(min=1, help="Run each --protocol on only the first so many examples.")] = None,
     results: o.Results = Path("results"),
     out: Annotated[Path | None, Option(help="Also save the adaptive result here, as a baseline.")] = None,
     weights_url: Annotated[
@@ -87,6 +96,12 @@ def submit(
     for each in protocols:
         lookup(PROTOCOL_VERSIONS, each, "protocol")
     checked_name(name)
+    if out:
+        check_outside_entries(out)
+        if out.exists() and not out.is_dir():
+            raise InputError(f"{out} is a file, and the output must be a folder")
+        if out.exists() and any(out.iterdir()) and not overwrite:
+            raise InputError(f"{out} is not empty; choose another folder, or use --overwrite")
     given = {
         "title": title,
         "paper": paper,
@@ -105,7 +120,9 @@ def submit(
     details = read_details(entry_file, given, {"architecture": spec.model.rpartition(":")[2]} | known)
     with o.chatter_to_stderr():
         from harness.cluster import Cluster
-        from leaderboard.submission import add_entry, located, portable
+        from leaderboard.rebuilding import located
+        from leaderboard.rehearsal import rehearse
+        from leaderboard.submission import add_entry, portable
 
         cluster, data = Cluster.join(), open_data(spec, source, n, image_size, classes)
         loaded = open_model(spec, data)
@@ -123,10 +140,11 @@ def submit(
         rerun += [word for option, value in settings.items() if value is not None for word in (option, str(value))]
         hardware = card.environment["hardware"] if card and card.train_seconds == details.train_seconds else ""
         entry = Entry(name=name, details=details, model=stored, hardware=hardware, rerun=rerun, evaluations=protocols)
-        if out and out.exists() and any(out.iterdir()) and not overwrite:
-            raise InputError(f"{out} is not empty; choose another folder, or use --overwrite")
+        if stored.runs_code:
+            cluster.from_leader(lambda: rehearse(stored, files, loaded.model, data.shape))
         scored = add_entry(
             results, entry, files, loaded.model, data,
+            first=dict.fromkeys(protocols, first) if first else None,
             overwrite=overwrite, norm=threat.norm, eps=threat.eps, seed=seed, certify=certify,
             claimed_accuracy=o.parse_claim(claim), allow_chance=allow_chance, batch_size=batch_size,
         )  # fmt: skip
@@ -148,6 +166,9 @@ def verify(
     source: o.DataSource = None,
     run_code: o.RunCode = False,
     seed: Annotated[int | None, Option(help="[default: a fresh one]")] = None,
+    skip_weightless: Annotated[
+        bool, Option("--skip-weightless", help="Let zoo rows whose weights are not shipped go unverified.")
+    ] = False,
 ) -> None:
     """Check an entry's schema and hashes, replay its adversarial examples, and attack it again."""
     folders = _entries_in(folder)
@@ -157,8 +178,10 @@ def verify(
     for each in folders:
         with o.chatter_to_stderr():
             findings = verification.verify(each, source, run_code, seed)
-        print("\n".join([f"{each}: {'FAILED' if findings else 'verified'}", *(f"  {finding}" for finding in findings)]))
-        failed |= bool(findings)
+        weightless = findings == [verification.WEIGHTLESS]
+        verdict = "NOT VERIFIED" if weightless else "FAILED" if findings else "verified"
+        print("\n".join([f"{each}: {verdict}", *(f"  {finding}" for finding in findings)]))
+        failed |= bool(findings) and not (weightless and skip_weightless)
     raise Exit(int(failed))
 
 
@@ -184,11 +207,14 @@ def merge(
     as_json: o.AsJson = False,
 ) -> None:
     """Verify adversarial examples from another attack, and add them to an entry's best-known figure."""
-    scored = Scored.read(folder)
+    from leaderboard.store import read_entry
+
+    scored = read_entry(folder)
     with o.chatter_to_stderr():
         from harness.data import data_of
         from harness.replay import read_images
-        from leaderboard.submission import check_may_run, merge_outside, rebuild
+        from leaderboard.rebuilding import check_may_run, rebuild
+        from leaderboard.submission import merge_outside
 
         check_may_run(scored, run_code)
         data = data_of(scored.main, source)
