@@ -15,6 +15,7 @@ Classify = Callable[[Tensor], Tensor]  # from a batch of images, on the CPU, to 
 LEAST_EXAMPLES = 20
 LEAST_GAIN = 0.05
 STANDARD_ERRORS = 3.5
+RARE = 4  # times fewer examples than the commonest class has
 ROUNDS = (8, 16, 32, 64, 128, 256)  # images tried so far, of the wrong ones and of the right ones each
 USUAL = {
     "MNIST": ((0.1307,), (0.3081,)),
@@ -75,8 +76,7 @@ def accuracy_if_better(data: Data, predictions: Tensor, classify: Classify) -> f
     before, outcomes = float(correct.float().mean()), [torch.zeros(0, dtype=torch.bool) for _ in groups]
     if len(data) < LEAST_EXAMPLES or before > 1 - LEAST_GAIN:
         return None
-    # A classifier that is ruined into naming the commonest class is not better.
-    bar = max(before, _commonest_share(data.labels))
+    bar = _by_luck(data.labels, predictions)
     for size in ROUNDS:
         accuracy = variance = 0.0
         for place, rows in enumerate(groups):
@@ -89,6 +89,14 @@ def accuracy_if_better(data: Data, predictions: Tensor, classify: Classify) -> f
         if accuracy - bar + math.sqrt(variance) < LEAST_GAIN:
             return None
     return accuracy if accuracy - bar > max(LEAST_GAIN, STANDARD_ERRORS * math.sqrt(variance)) else None
+
+
+def _by_luck(labels: Tensor, predictions: Tensor) -> float:
+    """What a change reaches that only pulls the answers towards the classes of which the data has many."""
+    classes, counts = labels.unique(return_counts=True)
+    correct, commonest = predictions == labels, _commonest_share(labels)
+    elsewhere = ~correct & ~torch.isin(predictions, classes[RARE * counts > counts.max()])
+    return max(commonest, float(correct.float().mean() + commonest * elsewhere.float().mean()))
 
 
 def _commonest_share(labels: Tensor) -> float:

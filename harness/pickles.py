@@ -15,9 +15,11 @@ from harness.errors import InputError
 
 RESAVE = "save only the tensors, as with torch.save(model.state_dict(), ...)"
 MAX_CLASSES = 64
-# Plain data whose names, unlike those of most classes, are in lower case.
+# Harmless things whose names, unlike those of most classes, are in lower case.
 PLAIN = re.compile(
-    r"(builtins\.)?(bool|dict|float|frozenset|int|list|object|range|slice|str|tuple)|collections\.\w+|datetime\.\w+|torch\.(nn\.)?functional\.\w+|functools\.partial"
+    r"(builtins\.)?(bool|dict|float|frozenset|getattr|int|list|object|range|slice|str|tuple|type)"
+    r"|(__main__|collections|copyreg|datetime|functools|numpy\.random|torch\.(nn|optim|functional))\..+"
+    r"|re\._compile"
 )
 
 
@@ -36,11 +38,21 @@ def _refusal(path: Path, name: str) -> InputError:
     return InputError(f"{path} holds a pickled {name}, and loading it could run code; {RESAVE}")
 
 
+class _Attributes(dict[str, Any]):
+    """Ignores a state that is no mapping, such as that of a class with slots."""
+
+    def update(self, state: object) -> None:  # type: ignore[override]
+        super().update(state if isinstance(state, dict) else {})
+
+
 class _StandIn:
     """Takes the place of the settings, paths and versions that training scripts save beside their weights."""
 
     def __new__(cls, *_: object) -> Any:
-        return OrderedDict()  # the one type to which torch's reader gives both items and attributes
+        # The one type to which torch's reader gives both items and attributes.
+        inert: OrderedDict[Any, Any] = OrderedDict()
+        inert.__dict__ = _Attributes()
+        return inert
 
 
 def load_torch_pickle(path: Path) -> Any:

@@ -32,6 +32,10 @@ def count_classes(engine: Engine, images: Tensor, data: Data) -> int:
             raise
         if _predictions(engine, channels_last(images)).min() >= 0:
             raise InputError(NHWC) from error
+        if data.shape[0] == 1 and _predictions(engine, images.repeat(1, 3, 1, 1)).min() >= 0:
+            raise InputError(
+                "the model takes 3 channels, but the images are grey; call images.repeat(1, 3, 1, 1) inside the model"
+            ) from error
         shape = "x".join(map(str, data.shape))
         raise InputError(
             f"the model fails on images of shape {shape} (CHW), and only image classifiers can be evaluated: "

@@ -2,6 +2,8 @@ import gzip
 import io
 import pickle
 import struct
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -182,3 +184,36 @@ def test_the_jpeg_copy_is_not_cifar10():
     assert torch.equal(exact.labels, jpeg.labels)
     assert (exact.pixels.float() - jpeg.pixels).abs().mean() < 8
     assert exact.sha256 != jpeg.sha256
+
+
+def mnist_downloads(monkeypatch):
+    """Stands in for torchvision's servers, and lists the archives that were asked for."""
+    contents = {
+        "images": struct.pack(">4I", 2051, 2, 28, 28) + bytes(1568),
+        "labels": struct.pack(">2I2B", 2049, 2, 0, 1),
+    }
+    asked = []
+
+    def download(url, root, filename, md5):
+        archive = Path(root, filename)
+        if not archive.exists():
+            asked.append(filename)
+            time.sleep(0.02)
+            archive.write_bytes(gzip.compress(contents[filename.split("-")[1]]))
+
+    monkeypatch.setattr("torchvision.datasets.utils.download_url", download)
+    return asked
+
+
+def test_simultaneous_readers_download_once(monkeypatch):
+    asked = mnist_downloads(monkeypatch)
+    with ThreadPoolExecutor(3) as pool:
+        assert [len(data) for data in pool.map(load_data, ["mnist"] * 3)] == [2, 2, 2]
+    assert len(asked) == 4
+
+
+def test_a_download_that_was_damaged_later_is_unpacked_again(tmp_path, monkeypatch):
+    mnist_downloads(monkeypatch)
+    sound = load_data("mnist").sha256
+    (tmp_path / "cache/data/MNIST/raw/t10k-images-idx3-ubyte").write_bytes(b"cut")
+    assert load_data("mnist").sha256 == sound

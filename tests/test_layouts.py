@@ -110,6 +110,12 @@ def test_split_folders_of_loose_pictures_are_not_two_classes():
         load_data("set")
 
 
+@pytest.mark.parametrize(("name", "split"), [("seg_train", "train"), ("TrainSet", "train"), ("train_run_3", None)])
+def test_a_folder_may_call_itself_the_training_split(name, split):
+    class_folders(Path(name))
+    assert load_data(name).split == split
+
+
 def test_a_photo_past_the_limit_may_be_resized():
     class_folders(Path("set"))
     Image.new("RGB", (4288, 40)).save("set/a/wide.jpg")

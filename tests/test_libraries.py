@@ -7,8 +7,10 @@ import pytest
 import torch
 from PIL import Image
 from torchvision import models
+from torchvision.transforms.functional import to_tensor
 
 from harness.data import as_data
+from harness.data.pictures import resized
 from harness.preflight import check_image_size
 from harness.resizing import Resizing
 from leaderboard.cli.subjects import open_data, open_model
@@ -16,7 +18,7 @@ from zoo.adapters import Resize
 from zoo.spec import ModelSpec
 
 NOISE = np.random.default_rng(0).integers(0, 256, (4, 9, 9, 3), dtype=np.uint8)
-SIZES = (57, 44), (45, 70), (50, 50), (61, 48)
+SIZES = (57, 44), (45, 70), (47, 43), (61, 48)
 PICTURES = [Image.fromarray(noise).resize(size) for noise, size in zip(NOISE, SIZES, strict=True)]
 
 
@@ -73,6 +75,12 @@ def test_timms_saved_folder_brings_its_settings_and_names():
         assert data.labels.tolist() == [1, 0, 1, 0]
 
 
+def test_timms_folder_without_names_keeps_the_folders_order():
+    timm = pytest.importorskip("timm")
+    timm.models._hub.save_for_hf(timm.create_model("mobilenetv3_small_050", num_classes=2), "saved")
+    assert measured("saved")[2].labels.tolist() == [0, 1, 0, 1]
+
+
 def saved_vit(kind="ViTImageProcessor", **settings):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
@@ -92,6 +100,7 @@ CROP = {"height": 32, "width": 32}
     [
         ("ViTImageProcessor", {"size": CROP, "image_mean": [0.1, 0.2, 0.3]}),
         ("ConvNextImageProcessor", {"size": {"shortest_edge": 32}, "crop_pct": 0.9}),
+        ("ConvNextImageProcessor", {"size": {"shortest_edge": 32}, "crop_pct": 0.73}),
         ("DeiTImageProcessor", {"size": {"height": 39, "width": 39}, "crop_size": CROP}),
         ("BitImageProcessor", {"size": {"shortest_edge": 35}, "crop_size": CROP}),
         ("LevitImageProcessor", {"size": {"shortest_edge": 32}, "crop_size": CROP}),
@@ -114,6 +123,30 @@ def test_arrays_are_resized_inside_the_model_so_that_eps_keeps_its_meaning():
     expected = processor([Image.fromarray(noise) for noise in NOISE], return_tensors="pt")["pixel_values"]
     torch.testing.assert_close(fed, expected, atol=0.02, rtol=0)
     assert data.shape == (3, 9, 9)
+
+
+@pytest.mark.parametrize("interpolation", ["nearest", "bilinear", "bicubic", "lanczos"])
+def test_the_layer_resizes_as_pillow_does(interpolation):
+    resizing = Resizing(scaled=35, size=(32, 32), interpolation=interpolation)
+    for picture in PICTURES:
+        found = Resize(resizing, picture.height, picture.width)(to_tensor(picture)[None])[0]
+        torch.testing.assert_close(found, to_tensor(resized(picture, resizing)), atol=1.3 / 255, rtol=0)
+
+
+def test_grey_pictures_and_arrays_reach_a_colour_model_in_colour(cli):
+    _, processor = saved_vit(size=CROP, do_normalize=False)
+    for file in Path("set").glob("*/*"):
+        Image.open(file).convert("L").save(file)
+    fed, _, data = measured("saved", mean=(0.5,), std=(1.0,))
+    expected = processor([picture.convert("L").convert("RGB") for picture in PICTURES], return_tensors="pt")
+    torch.testing.assert_close(fed + 0.5, expected["pixel_values"], atol=2 / 255, rtol=0)
+    assert data.shape == (3, 32, 32)
+    assert cli("evaluate", "saved", "--data", "set", "--protocol", "fgsm", "--out", "baseline").status == 0
+    assert cli("check", "saved", "--baseline", "baseline", "--data", "set").status == 0
+
+    np.savez("set.npz", x=NOISE[..., 0], y=[0, 1, 0, 1])
+    fed, _, data = measured("saved", "set.npz")
+    assert (data.shape, fed.shape[1:]) == ((1, 9, 9), (3, 32, 32))
 
 
 def test_a_folder_is_evaluated_checked_and_refused_where_it_is_incomplete(cli):
@@ -143,6 +176,6 @@ def test_weights_that_need_the_librarys_size_are_stopped():
 
     labels = torch.arange(40) % 2
     data = as_data(torch.eye(3)[labels][..., None, None] * torch.rand(40, 1, 4, 4), labels)
-    enlarged = torch.nn.Sequential(Resize(Resizing.usual(8)), NeedsEight())
+    enlarged = torch.nn.Sequential(Resize(Resizing.usual(8), 4, 4), NeedsEight())
     with pytest.raises(ValueError, match="--resize"):
         check_image_size(NeedsEight(), enlarged, data, torch.device("cpu"))

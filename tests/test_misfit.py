@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import zoo
 from harness import InputError, evaluate
@@ -36,11 +37,12 @@ class Applied(nn.Module):
         (Applied(lambda x: 0.225 * x + 0.45), "--mean 0.4914"),
         (Applied(lambda x: (x + 1) / 2), "--mean 0.5 --std 0.5"),
         (Applied(lambda x: x / 255), "up to 255"),
+        (Applied(lambda x: x.flip(1)), "BGR"),
         (Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), "normalized twice"),
     ],
 )
 def test_a_wrong_normalization_is_named(first, words):
-    model, data = nn.Sequential(first, zoo.load("fast")), load_data(CIFAR, n=200)
+    model, data = nn.Sequential(first, zoo.load("fast")), load_data(CIFAR, n=300)
     with pytest.raises(InputError, match=words):
         evaluate(model, data, protocol="fgsm")
 
@@ -56,6 +58,28 @@ def test_a_healthy_model_passes_for_few_passes(name):
 
     assert find_misfit(data, model(data.images(torch.arange(200))).argmax(1), classify) is None
     assert sum(passes) < 700
+
+
+@needs_shared
+def test_a_change_that_only_favours_the_classes_at_hand_is_no_remedy():
+    """Any model takes faint images for birds or deer."""
+    model, data = zoo.load("free"), load_data(CIFAR)
+    data = data[torch.isin(data.labels, torch.tensor([2, 4]))]
+    assert evaluate(model, data, eps=0, protocol="fgsm").flags == []
+
+
+def test_a_colour_model_on_grey_images_is_told_so():
+    model = nn.Sequential(nn.Conv2d(3, 2, 4), nn.Flatten())
+    with pytest.raises(InputError, match="images are grey"):
+        evaluate(model, torch.rand(2, 1, 4, 4), [0, 1])
+
+
+def test_a_data_set_that_calls_itself_the_training_split_is_flagged():
+    model = nn.Sequential(nn.Flatten(), nn.Linear(4, 2))
+    dataset = TensorDataset(torch.rand(4, 1, 2, 2), torch.arange(4) % 2)
+    dataset.train = True
+    flags = [evaluate(model, data, protocol="fgsm").flags for data in (DataLoader(dataset), Subset(dataset, [0, 1]))]
+    assert flags == [["training-images"], []]
 
 
 def test_a_claim_that_holds_lets_the_run_go_on():

@@ -7,6 +7,7 @@ import http.server
 import json
 import os
 import pickle
+import re
 import threading
 import zipfile
 from importlib.util import find_spec
@@ -16,7 +17,7 @@ import numpy as np
 import pytest
 import torch
 from huggingface_hub.errors import LocalEntryNotFoundError
-from safetensors.torch import save_file
+from safetensors.torch import save_file, save_model
 from torchvision.transforms.functional import normalize
 
 from harness.storage import file_sha256
@@ -60,6 +61,13 @@ SAVED = {
         "settings": Settings(mode=Mode.FAST, out=PureWindowsPath("C:/x"), optimizer=torch.optim.SGD, steps=range(3)),
         "when": datetime.datetime(2020, 1, 1),
     },
+    "functions": {
+        "model": STATE,
+        "args": argparse.Namespace(init=torch.nn.init.xavier_uniform_, skip=re.compile("bn"), step=Mode.FAST.__str__),
+        "generator": np.random.default_rng(0),
+        "scheduler": torch.optim.lr_scheduler.OneCycleLR(torch.optim.SGD([torch.ones(1)], 0.1), 0.1, 10),
+    },
+    "tuple": (STATE, {"lr": 0.1}, 3),
     "bare": STATE,
     "half": {k: v.half() if v.is_floating_point() else v for k, v in STATE.items()},
     **{key: {key: STATE, "epoch": 3} for key in ("state_dict", "model", "model_state_dict", "net")},
@@ -169,6 +177,21 @@ def test_normalization_beside_the_network_is_used():
     assert torch.equal(found(images), stated(images))
 
 
+def test_tied_and_lazy_layers_take_their_weights():
+    def tied(layer):
+        return torch.nn.Sequential(layer, layer)
+
+    save_model(tied(LAYER), "tied.safetensors")
+    torch.save(LAYER.state_dict(), "plain.pt")
+    twice, lazy = tied(torch.nn.Linear(2, 2)), torch.nn.LazyLinear(2)
+    weights.load_weights(twice, Path("tied.safetensors"))
+    weights.load_weights(lazy, Path("plain.pt"))
+    assert torch.equal(twice[1].weight, LAYER.weight)
+    assert torch.equal(lazy.weight, LAYER.weight)
+    with pytest.raises(ValueError, match="it lacks"):
+        weights.load_weights(torch.nn.Sequential(torch.nn.Linear(2, 2), twice[0]), Path("tied.safetensors"))
+
+
 def test_shards_load_and_have_one_hash():
     Path("shards").mkdir()
     homes = {name: f"model-{place % 2}.safetensors" for place, name in enumerate(STATE)}
@@ -270,6 +293,23 @@ def test_an_unreachable_hub_is_not_said_to_lack_weights(monkeypatch):
     monkeypatch.setattr("huggingface_hub.hf_hub_download", offline)
     with pytest.raises(ValueError, match="cannot reach Hugging Face"):
         loads_state("hf:owner/repo")
+
+
+def test_a_damaged_copy_in_hugging_faces_cache_is_fetched_again(monkeypatch):
+    save_file(STATE, "sound")
+    blob, link, downloads_made = Path(file_sha256(Path("sound"))), Path("link"), []
+    blob.write_bytes(Path("sound").read_bytes()[:100])
+    link.symlink_to(blob)
+
+    def download(*_, force_download=False, **__):
+        if force_download:
+            downloads_made.append(blob.write_bytes(Path("sound").read_bytes()))
+        return link
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    assert loads_state("hf:owner/repo")
+    assert loads_state("hf:owner/repo")
+    assert len(downloads_made) == 1
 
 
 def test_hugging_face_locations(monkeypatch):

@@ -1,29 +1,45 @@
 """Layers that bring [0, 1] NCHW images into the form that a network takes. The attack sees through them."""
 
+import numpy as np
+import torch
+from PIL import Image
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from harness.misfit import channels_last
 from harness.resizing import Resizing
 
 
 class Resize(nn.Module):
-    def __init__(self, resizing: Resizing) -> None:
+    """As two matrix products, which every device can differentiate, and always to the same result."""
+
+    rows: Tensor
+    columns: Tensor
+
+    def __init__(self, resizing: Resizing, height: int, width: int) -> None:
         super().__init__()
-        self.resizing = resizing
         self.description = str(resizing)
+        scaled = resizing.scaled_size(height, width)
+        axes = zip((height, width), scaled, resizing.corner(*scaled), resizing.size, strict=True)
+        rows, columns = (_matrix(resizing.interpolation, *axis) for axis in axes)
+        self.register_buffer("rows", rows, persistent=False)
+        self.register_buffer("columns", columns.T.contiguous(), persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
-        resizing = self.resizing
-        height, width = resizing.scaled_size(*images.shape[2:])
-        if resizing.interpolation == "nearest":
-            scaled = F.interpolate(images, (height, width), mode="nearest-exact")
-        else:
-            mode = "bicubic" if resizing.interpolation in ("bicubic", "lanczos") else "bilinear"
-            # Antialiased and clamped, as Pillow's result is.
-            scaled = F.interpolate(images, (height, width), mode=mode, antialias=True).clamp(0, 1)
-        top, left = resizing.corner(height, width)
-        return F.pad(scaled, (-left, left + resizing.size[1] - width, -top, top + resizing.size[0] - height))
+        return (self.rows @ (images @ self.columns).clamp(0, 1)).clamp(0, 1)  # clamped twice, as in Pillow
+
+
+def _matrix(interpolation: str, length: int, scaled: int, start: int, kept: int) -> Tensor:
+    """Pillow's own weights for one axis, from resizing an identity matrix."""
+    identity = Image.fromarray(np.eye(length, dtype=np.float32))
+    weights = identity.resize((length, scaled), Image.Resampling[interpolation.upper()])
+    return torch.tensor(np.asarray(weights.crop((0, start, length, start + kept))))
+
+
+class RepeatGrey(nn.Module):
+    description = "grey repeated as red, green and blue"
+
+    def forward(self, images: Tensor) -> Tensor:
+        return images.repeat(1, 3, 1, 1)
 
 
 class ReverseChannels(nn.Module):

@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import re
 import urllib.request
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from safetensors.torch import save_file
@@ -32,14 +34,8 @@ def fetch(location: str, sha256: str | None = None) -> Path:
     if location.startswith(("http://", "https://")):
         path = _download(location, sha256)
     else:
-        try:
-            path = _whole(location, fresh=False)
-            check_hash(path, sha256, location)
-        except InputError:
-            if not (sha256 and location.startswith("hf:")):
-                raise
-            path = _whole(location, fresh=True)  # the copy in Hugging Face's cache may be what is wrong
-            check_hash(path, sha256, location)
+        path = _whole(location)
+        check_hash(path, sha256, location)
     check_file(path, MAX_WEIGHTS_BYTES)
     return path
 
@@ -54,7 +50,7 @@ def split_location(location: str) -> tuple[str, str]:
     return (str(path), "") if path.is_dir() else (str(path.parent), path.name)
 
 
-def find_file(place: str, names: Sequence[str], fresh: bool = False) -> Path | None:
+def find_file(place: str, names: Sequence[str]) -> Path | None:
     """The first of these files that a local folder or a Hub repository has."""
     if not place.startswith("hf:"):
         return next(filter(Path.is_file, (Path(place, name) for name in names)), None)
@@ -66,7 +62,9 @@ def find_file(place: str, names: Sequence[str], fresh: bool = False) -> Path | N
     for name in names:
         with blamed_on(f"cannot get {repository} from Hugging Face"):
             try:
-                return Path(hf_hub_download(repository, name, revision=revision or None, force_download=fresh))
+                get = partial(hf_hub_download, repository, name, revision=revision or None)
+                path = Path(get())
+                return Path(get(force_download=True)) if _damaged_in_cache(path) else path
             except EntryNotFoundError as error:
                 unreachable |= isinstance(error, LocalEntryNotFoundError)
     if unreachable:
@@ -74,11 +72,17 @@ def find_file(place: str, names: Sequence[str], fresh: bool = False) -> Path | N
     return None
 
 
-def _whole(location: str, fresh: bool) -> Path:
+def _damaged_in_cache(path: Path) -> bool:
+    """Hugging Face's cache links a large file to a blob that is named by its SHA-256."""
+    name = path.readlink().name if path.is_symlink() else ""
+    return bool(re.fullmatch(r"[0-9a-f]{64}", name)) and file_sha256(path) != name
+
+
+def _whole(location: str) -> Path:
     place, name = split_location(location)
 
     def get(*names: str) -> Path:
-        if path := find_file(place, names, fresh):
+        if path := find_file(place, names):
             return path
         if len(names) == 1:
             raise InputError(

@@ -11,7 +11,7 @@ from harness.hardware import best_device
 from harness.layers import Normalize
 from harness.preflight import TRAINING_IMAGES_TEST
 from zoo import architectures, libraries
-from zoo.adapters import ChannelsLast, Resize, ReverseChannels
+from zoo.adapters import ChannelsLast, RepeatGrey, Resize, ReverseChannels
 from zoo.card import CARD_FILE, LOG_FILE, PRETRAINED, WEIGHTS_FILE, Card, pretrained_names, trained_folder
 from zoo.downloads import check_hash, fetch
 from zoo.libraries.common import LibraryModel
@@ -68,11 +68,13 @@ def load_model(
         raise InputError("--activation applies only to an architecture such as wrn-28-10")
     if (spec.mean is None) != (spec.std is None):
         raise InputError("--mean and --std go together")
-    if any(values and len(values) not in (1, shape[0]) for values in (spec.mean, spec.std)):
-        raise InputError(f"the images have {shape[0]} channels, so --mean and --std need 1 or {shape[0]} values each")
+    library = libraries.describe(spec)
+    channels = library.channels if library and shape[0] == 1 else shape[0]
+    if any(values and len(values) not in (1, channels) for values in (spec.mean, spec.std)):
+        raise InputError(f"the images have {channels} channels, so --mean and --std need 1 or {channels} values each")
     weights = fetch(spec.weights, spec.sha256) if spec.weights else None
-    if library := libraries.describe(spec):
-        return _from_library(spec, library, weights, None if resized else shape[1:])
+    if library:
+        return _from_library(spec, library, weights, shape, resized)
     if spec.resize:
         raise InputError("--resize is for models of timm, torchvision and Hugging Face; others take --image-size")
 
@@ -103,7 +105,9 @@ def load_model(
     return Loaded(model, weights)
 
 
-def _from_library(spec: ModelSpec, library: LibraryModel, weights: Path | None, size: tuple[int, int] | None) -> Loaded:
+def _from_library(
+    spec: ModelSpec, library: LibraryModel, weights: Path | None, shape: tuple[int, int, int], resized: bool
+) -> Loaded:
     place = libraries.saved_place(spec.model)
     if not weights and place and library.config:
         weights = fetch(place, spec.sha256)
@@ -111,11 +115,12 @@ def _from_library(spec: ModelSpec, library: LibraryModel, weights: Path | None, 
         _check_own_hash(spec, weights)
     with blamed_on(f"cannot build {spec.model}"):
         network = library.build(weights, spec.weights_key)
-    layers = [*[ReverseChannels()] * library.reverses_channels, *_adapters(spec, library.statistics)]
+    layers: list[nn.Module] = [RepeatGrey()] if (shape[0], library.channels) == (1, 3) else []
+    layers += [*[ReverseChannels()] * library.reverses_channels, *_adapters(spec, library.statistics)]
     loaded = Loaded(_behind(layers, network), weights, library.config)
-    if not library.resizing or size in (None, library.resizing.size) or spec.resize is False:
+    if not library.resizing or resized or shape[1:] == library.resizing.size or spec.resize is False:
         return loaded
-    enlarged = _behind([Resize(library.resizing), *layers], network)
+    enlarged = _behind([Resize(library.resizing, *shape[1:]), *layers], network)
     return replace(loaded, model=enlarged) if spec.resize or library.size_known else replace(loaded, enlarged=enlarged)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from harness.errors import InputError
 from harness.pickles import RESAVE
@@ -36,6 +37,8 @@ class Weights:
 
 def _states(saved: Any, key: str = "", depth: int = 0) -> Iterator[tuple[str, State]]:
     """Every mapping of names to tensors in a checkpoint, with its dotted key."""
+    if isinstance(saved, list | tuple) and not depth:
+        saved = dict(enumerate(saved))
     if isinstance(saved, Mapping) and depth < 4:
         if tensors := {
             name: value for name, value in saved.items() if isinstance(name, str) and isinstance(value, Tensor)
@@ -170,7 +173,10 @@ def load_weights(model: nn.Module, path: Path, key: str | None = None) -> Weight
 
 def load_strictly(model: nn.Module, state: State, path: Path, optional: str = "") -> None:
     """Tensors whose names match the pattern `optional` may be absent or unused."""
-    wanted = model.state_dict()
+    wanted = model.state_dict(keep_vars=True)
+    # Safetensors keeps a tensor that has several names under one of them.
+    by_identity = {id(wanted[name]): state[name] for name in wanted.keys() & state.keys()}
+    state = {name: by_identity[id(own)] for name, own in wanted.items() if id(own) in by_identity} | state
     unused = {name for name in state.keys() - wanted.keys() if not _is_bookkeeping(name)}
     problems = [
         f"{what} {_some(strict)}"
@@ -180,7 +186,7 @@ def load_strictly(model: nn.Module, state: State, path: Path, optional: str = ""
     if problems:
         raise InputError(f"{path} does not fit the model: {'; '.join(problems)}")
     for name in wanted.keys() & state.keys():
-        if state[name].shape != wanted[name].shape:
+        if not is_lazy(wanted[name]) and state[name].shape != wanted[name].shape:
             raise InputError(
                 f"{path} does not fit the model: {name} has shape {tuple(state[name].shape)}, where the model has "
                 f"{tuple(wanted[name].shape)}; check the architecture and the number of classes"

@@ -53,6 +53,10 @@ class Data:
         """The first `n` examples, or where these would slight some classes, the first of each class."""
         return self[sample_rows(self.labels, n, self.source, self.in_turn)]
 
+    def in_colour(self) -> "Data":
+        """Grey images as Pillow converts them to RGB."""
+        return replace(self, pixels=self.pixels.expand(-1, 3, -1, -1)) if self.shape[0] == 1 else self
+
     @property
     def shape(self) -> tuple[int, int, int]:
         _, channels, height, width = self.pixels.shape
@@ -240,6 +244,9 @@ def as_data(images: Any, labels: Any = None) -> Data:
         return from_arrays(images, labels)
     if isinstance(images, Tensor | np.ndarray):
         raise InputError("labels are missing")
+    dataset = images.dataset if isinstance(images, DataLoader) else images
+    # As torchvision's data sets say it. A Subset of one may be held out, and says nothing.
+    for_training = getattr(dataset, "train", None) is True or getattr(dataset, "split", None) == "train"
     # A shuffling loader draws from the global generator.
     with blamed_on("cannot read (image, label) pairs from the data"), torch.random.fork_rng([]):
-        return from_batches(_batches(images), source=type(images).__name__)
+        return from_batches(_batches(images), source=type(images).__name__, split="train" if for_training else None)

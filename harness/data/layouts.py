@@ -22,8 +22,9 @@ SHARD_NUMBER = re.compile(r"(^|[-_.])\d+(-of-\d+)?([-_.][0-9a-f]{4,})*(\.(snappy
 def list_path(path: Path, split: Split) -> Listing:
     listing = _folder(path, split) if path.is_dir() else _files([path], split)
     name = path.absolute().name
-    # A folder's name may say "train" in passing, as a run's does.
-    return listing if path.is_dir() and len(words_of(name)) > 1 else _called(listing, split_named(name))
+    # A folder's name may say "train" in passing, as `train_run_3` does.
+    in_passing = path.is_dir() and not split_named("".join(words_of(name)[-1:]))
+    return listing if in_passing else _called(listing, split_named(name))
 
 
 def _called(listing: Listing, split: Split | None) -> Listing:

@@ -29,7 +29,16 @@ def load_named(name: str, split: Split) -> Data:
     root.mkdir(parents=True, exist_ok=True)
     # Under torchrun the first process downloads, and the others then find the files.
     with FileLock(root / f".{name}.lock"):
-        return _torchvision(name, root, split, download=True)
+        try:
+            return _torchvision(name, root, split, download=True)
+        except InputError:
+            # torchvision checks MNIST's archives, but never what it has unpacked from them.
+            archives = list((root / TORCHVISION[name][2]).glob("raw/*.gz"))
+            if not archives:
+                raise
+            for archive in archives:
+                archive.with_suffix("").unlink(missing_ok=True)
+            return _torchvision(name, root, split, download=True)
 
 
 def find_download(path: Path, split: Split) -> Data | None:

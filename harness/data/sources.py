@@ -64,6 +64,7 @@ def data_of(record: Record, source: str | Path | Data | None = None) -> Data:
     name = source.source if isinstance(source, Data) else source
     with blamed_on(f"cannot read the data {name}"):
         for found in _candidates(record, source):
+            found = found.in_colour() if info.resizing and info.shape[0] == 3 else found
             # The measured model may have numbered the same classes in another order.
             pairs = torch.stack([found.labels, labels]).unique(dim=1)
             data = replace(found, labels=labels, classes=record.model.classes, names=tuple(info.class_names or ()))

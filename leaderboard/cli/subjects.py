@@ -1,5 +1,6 @@
 """What a command measures: the model, the data and the threat models, with the defaults that the model implies."""
 
+import sys
 from typing import TYPE_CHECKING
 
 from harness.errors import InputError
@@ -10,6 +11,10 @@ from zoo.spec import ModelSpec
 if TYPE_CHECKING:
     from harness.data import Data
     from zoo.models import Loaded
+
+SAME_RADIUS = 5e-7  # six decimals
+NEAR_RADIUS = 0.025  # relative
+USUAL_LEVELS = (1, 2, 4, 8, 16, 32)
 
 
 def card_of(spec: ModelSpec) -> Card | None:
@@ -28,7 +33,22 @@ def threats_of(card: Card | None, norm: str | None, eps: str | None) -> list[Thr
         raise InputError(f"eps {eps} looks like a decimal comma; write {eps.replace(',', '.') if eps else ''}")
     if len(norms) not in (1, len(radii)):
         raise InputError(f"{len(norms)} norms need {len(norms)} radii in --eps")
-    return [Threat.parse(*pair) for pair in zip(norms * len(radii), radii, strict=False)]
+    threats = [Threat.parse(*pair) for pair in zip(norms * len(radii), radii, strict=False)]
+    return list(map(_as_meant, threats)) if eps else threats
+
+
+def _as_meant(threat: Threat) -> Threat:
+    """8/255 written out in decimals is 8/255. A coarser rounding is a radius of its own, as TRADES's 0.031 is."""
+    levels = round(threat.eps * 255)
+    gap = abs(threat.eps - levels / 255)
+    if threat.norm != "Linf" or not levels or not gap:
+        return threat
+    if gap < SAME_RADIUS:
+        print(f"note: eps {threat.eps_text} is read as {levels}/255", file=sys.stderr)
+        return Threat.parse(threat.norm, levels / 255)
+    if levels in USUAL_LEVELS and gap < NEAR_RADIUS * threat.eps and "/" not in threat.eps_text:
+        print(f"note: eps {threat.eps_text} is not {levels}/255, and is not compared with it", file=sys.stderr)
+    return threat
 
 
 def one_threat(card: Card | None, norm: str | None, eps: str | None) -> Threat:
@@ -68,6 +88,8 @@ def open_data(
     resizing = library.resizing if library and spec.resize is not False else None
     keep_smaller = bool(library and not (library.size_known or spec.resize))
     data = load_data(source, "test", n, image_size, resizing, keep_smaller)
+    if library and data.resizing and library.channels == 3:
+        data = data.in_colour()
     if spec.class_names:
         return numbered_as_stated(data, spec.class_names, classes or (card.classes if card else None))
     names = (card.data.class_names or numbers(card.classes)) if card else library.names if library else ()

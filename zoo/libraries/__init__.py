@@ -57,7 +57,11 @@ def _timm_config_beside(spec: ModelSpec, name: str) -> LibraryModel | None:
 
 
 def _saved(place: str, spec: ModelSpec) -> LibraryModel:
-    if not (config_file := find_file(place, [CONFIG_FILE])):
+    try:
+        config_file = find_file(place, [CONFIG_FILE])
+    except InputError as error:
+        raise InputError(f"{spec.model} is no folder here; {error}") from error
+    if not config_file:
         raise InputError(f"{place} has no {CONFIG_FILE}; name an architecture as the model, and this as its --weights")
     files, config = [config_file], json.loads(config_file.read_bytes())
     if "architecture" in config:

@@ -1,6 +1,7 @@
 """What every library says about its models."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
@@ -25,6 +26,7 @@ class LibraryModel:
     # False for bare weights of a network that takes any size: they may have been trained at another.
     size_known: bool = True
     names: tuple[str, ...] = ()
+    channels: int = 3
     reverses_channels: bool = False
     config: list[Path] = field(default_factory=list)  # the local files that say all this
 
@@ -45,10 +47,12 @@ def fine_tuned(build: Callable[..., nn.Module], weights: Path, key: str | None, 
     return model
 
 
-def with_synsets(names: tuple[str, ...]) -> tuple[str, ...]:
-    """ImageNet's folders are named by synset, and timm has the list."""
+def class_names(names: Sequence[str]) -> tuple[str, ...]:
+    """Without Hugging Face's placeholders. ImageNet's get their synsets, by which its folders are named."""
+    if all(re.fullmatch(r"LABEL_\d+", name) for name in names):
+        return ()
     if len(names) != IMAGENET_CLASSES or not names[0].startswith("tench") or not find_spec("timm"):
-        return names
+        return tuple(names)
     from timm.data import ImageNetInfo
 
     return tuple(f"{name}, {synset}" for name, synset in zip(names, ImageNetInfo().label_names(), strict=True))

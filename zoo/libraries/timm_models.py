@@ -12,7 +12,7 @@ from torch import nn
 from harness.data.classes import names_in_order
 from harness.errors import InputError, unknown
 from harness.resizing import Resizing
-from zoo.libraries.common import LibraryModel, fine_tuned
+from zoo.libraries.common import LibraryModel, class_names, fine_tuned
 
 
 def describe(name: str, own_weights: bool) -> LibraryModel:
@@ -26,10 +26,12 @@ def describe(name: str, own_weights: bool) -> LibraryModel:
 def describe_saved(config: dict[str, Any]) -> LibraryModel:
     """The weights are given to `build`, and never fetched from where the file says."""
     settings = timm.models.PretrainedCfg().to_dict() | config.get("pretrained_cfg", config)
-    listed = config.get("label_names") or settings["label_names"]
+    listed = config.get("label_names") or settings.get("label_names")
     if listed:
         meanings = config.get("label_descriptions") or {}
-        names = tuple(f"{name}, {meanings[name]}" if name in meanings else name for name in names_in_order(listed))
+        names = class_names(
+            [f"{name}, {meanings[name]}" if name in meanings else name for name in names_in_order(listed)]
+        )
     else:
         names = _imagenet_names(settings | {"num_classes": config.get("num_classes")})
     arguments = {"global_pool": config["global_pool"]} if config.get("global_pool") else {}
@@ -50,9 +52,8 @@ def _described(
         create = partial(timm.create_model, name, pretrained=weights is None, **arguments)
         return fine_tuned(create, weights, key) if weights else create()
 
-    return LibraryModel(
-        build, (tuple(settings["mean"]), tuple(settings["std"])), _resizing(settings), size_known, names
-    )
+    statistics = tuple(settings["mean"]), tuple(settings["std"])
+    return LibraryModel(build, statistics, _resizing(settings), size_known, names, settings["input_size"][0])
 
 
 def _resizing(settings: dict[str, Any]) -> Resizing:

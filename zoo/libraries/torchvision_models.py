@@ -7,7 +7,7 @@ from torch import nn
 from torchvision import models
 
 from harness.resizing import Resizing
-from zoo.libraries.common import LibraryModel, fine_tuned, with_synsets
+from zoo.libraries.common import LibraryModel, class_names, fine_tuned
 
 FIXED_SIZE = ("vit_", "maxvit_")
 # With pretrained weights these rescale their input once more, which no state dict shows. Their side heads only train.
@@ -35,5 +35,5 @@ def describe(member: str, own_weights: bool) -> LibraryModel:
         (tuple(steps.mean), tuple(steps.std)),
         Resizing(scaled=scaled, size=(size, size), interpolation=steps.interpolation.value),
         size_known=own_weights or name.startswith(FIXED_SIZE),
-        names=with_synsets(tuple(pretrained.meta["categories"])) if own_weights else (),
+        names=class_names(pretrained.meta["categories"]) if own_weights else (),
     )

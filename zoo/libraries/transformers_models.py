@@ -1,6 +1,7 @@
 """Hugging Face's image classifiers. No code from a repository is run."""
 
 import re
+from functools import cache
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -15,31 +16,33 @@ from harness.data.classes import names_in_order
 from harness.data.pictures import resized
 from harness.errors import InputError
 from harness.resizing import Resizing
-from zoo.libraries.common import LibraryModel, with_synsets
+from zoo.libraries.common import LibraryModel, class_names
 from zoo.weights import Statistics, largest_state, read_checkpoint
 
 MEAN_ERROR = 1 / 255  # rounding in another implementation of the same steps
-PROBE_SIZES = ((301, 406), (413, 298), (260, 263), (250, 391), (333, 279))
+PROBE_SIZES = ((301, 406), (413, 298), (260, 263))
+
+Size = tuple[int, int]  # height and width
 
 
 def describe(config_file: Path, processor_file: Path | None) -> LibraryModel:
     config = transformers.AutoConfig.from_pretrained(config_file, trust_remote_code=False)
     if type(config) not in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
         raise InputError(f"{config_file} describes a {config.model_type} model, which is no image classifier")
-    listed = tuple(names_in_order({str(number): name for number, name in config.id2label.items()}))
-    names = () if all(re.fullmatch(r"LABEL_\d+", name) for name in listed) else with_synsets(listed)
+    names = class_names(names_in_order({str(number): name for number, name in config.id2label.items()}))
+    channels = getattr(config, "num_channels", 3)
 
     def build(weights: Path | None, key: str | None) -> nn.Module:
         assert weights
         return _build(config, weights, key)
 
     if processor_file is None:
-        return LibraryModel(build, None, None, names=names)
+        return LibraryModel(build, None, None, names=names, channels=channels)
     processor = transformers.AutoImageProcessor.from_pretrained(processor_file.parent, trust_remote_code=False)
-    mode = "L" if getattr(config, "num_channels", 3) == 1 else "RGB"
+    mode = "L" if channels == 1 else "RGB"
     statistics, reverses = _normalization(processor, mode)
     resizing = _resizing(processor, mode, statistics, reverses)
-    return LibraryModel(build, statistics, resizing, names=names, reverses_channels=reverses)
+    return LibraryModel(build, statistics, resizing, names=names, channels=channels, reverses_channels=reverses)
 
 
 def _build(config: Any, weights: Path, key: str | None) -> nn.Module:
@@ -77,19 +80,28 @@ def _normalization(processor: Any, mode: str) -> tuple[Statistics, bool]:
 
 
 def _resizing(processor: Any, mode: str, statistics: Statistics, reverses: bool) -> Resizing | None:
-    noise = np.random.default_rng(0).integers(0, 256, (48, 48, 3), dtype=np.uint8)
-    probes = [Image.fromarray(noise).convert(mode).resize(size, Image.Resampling.NEAREST) for size in PROBE_SIZES]
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (48, 48, 3), dtype=np.uint8)).convert(mode)
     mean, std = (np.array(values)[:, None, None] for values in statistics)
-    answers = [(_processed(processor, probe) * std + mean)[:: -1 if reverses else 1] for probe in probes]
-    if all(answer.shape[1:] == probe.size[::-1] for answer, probe in zip(answers, probes, strict=True)):
-        return None
+
+    def probe(size: Size) -> Image.Image:
+        return noise.resize(size[::-1], Image.Resampling.NEAREST)
+
+    @cache
+    def theirs(size: Size) -> np.ndarray:
+        return np.asarray(_processed(processor, probe(size)) * std + mean)[:: -1 if reverses else 1]
+
+    def ours(size: Size, resizing: Resizing) -> np.ndarray:
+        return np.atleast_3d(np.asarray(resized(probe(size), resizing))).transpose(2, 0, 1) / 255
 
     def error(resizing: Resizing) -> float:
-        ours = (np.atleast_3d(np.asarray(resized(probe, resizing))).transpose(2, 0, 1) / 255 for probe in probes)
-        return max(float(np.abs(our - answer).mean()) for our, answer in zip(ours, answers, strict=True))
+        sizes = [*PROBE_SIZES, *_sizes_that_show_rounding(resizing)]
+        return max(float(np.abs(ours(size, resizing) - theirs(size)).mean()) for size in sizes)
 
-    if len({answer.shape for answer in answers}) == 1:
-        best = min(_possible_resizings(processor, answers[0].shape[1:]), key=error)
+    if all(theirs(size).shape[1:] == size for size in PROBE_SIZES):
+        return None
+    if len(shapes := {theirs(size).shape for size in PROBE_SIZES}) == 1:
+        _, height, width = shapes.pop()
+        best = min(_possible_resizings(processor, (height, width)), key=error)
         if error(best) < MEAN_ERROR:
             return best
     raise InputError(
@@ -97,14 +109,21 @@ def _resizing(processor: Any, mode: str, statistics: Statistics, reverses: bool)
     )
 
 
-def _possible_resizings(processor: Any, size: tuple[int, ...]) -> list[Resizing]:
+def _sizes_that_show_rounding(resizing: Resizing) -> list[Size]:
+    """Half of a margin of 3, 7, 11, ... pixels is rounded up by some libraries and down by others."""
+    side = resizing.scaled
+    return [(side, side + (resizing.size[1] + 3 - side) % 4)] if isinstance(side, int) else []
+
+
+def _possible_resizings(processor: Any, size: Size) -> list[Resizing]:
     stated = {name: value for name, value in dict(processor.size).items() if value}
     height, width = (stated.get(name) or stated.get("shortest_edge") or size[0] for name in ("height", "width"))
     shares = {1, 224 / 256, getattr(processor, "crop_pct", None) or 1}
     sides = [(int(height / share), int(width / share)) for share in sorted(shares)]
+    scalings: list[int | Size] = [*sides, *(side for side, _ in sides)]
     resample = processor.resample
-    interpolation = Image.Resampling(resample).name.lower() if isinstance(resample, int) else resample.value
+    interpolation: Any = Image.Resampling(resample).name.lower() if isinstance(resample, int) else resample.value
     return [
         Resizing(scaled=scaled, size=size, interpolation=interpolation, crop_rounds_down=down)
-        for scaled, down in product([*sides, *(side for side, _ in sides)], (False, True))
+        for scaled, down in product(scalings, (False, True))
     ]
