@@ -10,6 +10,8 @@ from torch import Tensor
 
 from harness.data import Data
 from harness.data.classes import ADVICE
+from harness.engine import Engine
+from harness.hardware import out_of_memory
 
 Classify = Callable[[Tensor], Tensor]  # from a batch of images, on the CPU, to predictions
 LEAST_EXAMPLES = 20
@@ -61,6 +63,16 @@ def _changes(data: Data) -> Iterator[tuple[str, Callable[[Tensor], Tensor]]]:
         yield f"with the channels last: {NHWC}", channels_last
 
 
+def predictions_of(engine: Engine, images: Tensor) -> Tensor:
+    """On images that the model need not take. Where it does not, it names no class."""
+    try:
+        return engine.outputs(images).argmax(1).cpu().reshape(len(images))
+    except Exception as error:
+        if out_of_memory(error):
+            raise
+        return torch.full((len(images),), -1)
+
+
 def channels_last(images: Tensor) -> Tensor:
     return images.permute(0, 2, 3, 1).contiguous()
 
@@ -108,7 +120,7 @@ def _class_orders(data: Data, predictions: Tensor) -> Iterator[Misfit]:
     labels, before = data.labels, predictions == data.labels
     if data.labels_by_name and all(map(str.isdecimal, data.names)):
         after = predictions == torch.tensor(list(map(int, data.names)))[labels]
-        if _clearly_more(before, after, errors=2):
+        if clearly_more(before, after, errors=2):
             remedy = "if each folder's name were its label, and not its place among the sorted names"
             yield Misfit(float(after.float().mean()), f"{remedy}; say --class-names numbers")
             return
@@ -119,7 +131,7 @@ def _class_orders(data: Data, predictions: Tensor) -> Iterator[Misfit]:
         moved = _partners(labels[fitted], predictions[fitted])
         renumbered = [moved.get(label, -2 if label in moved.values() else label) for label in labels[tried].tolist()]
         after[tried] = predictions[tried] == torch.tensor(renumbered, dtype=torch.long)
-    if moved and _clearly_more(before, after, STANDARD_ERRORS) and after.float().mean() > _commonest_share(labels):
+    if moved and clearly_more(before, after, STANDARD_ERRORS) and after.float().mean() > _commonest_share(labels):
         label, output = min(moved.items())
         name = repr(data.names[label]) if label < len(data.names) else f"label {label}"
         cause = "" if data.names else ", so the cause is not normalization"
@@ -145,7 +157,7 @@ def _partners(labels: Tensor, predictions: Tensor) -> dict[int, int]:
     return {label: output for label, output in partners.items() if label != output}
 
 
-def _clearly_more(before: Tensor, after: Tensor, errors: float) -> bool:
+def clearly_more(before: Tensor, after: Tensor, errors: float) -> bool:
     """McNemar's test."""
     gained, lost = int((after & ~before).sum()), int((before & ~after).sum())
     return gained - lost > max(LEAST_GAIN * len(before), errors * math.sqrt(gained + lost))

@@ -19,7 +19,7 @@ MAX_CLASSES = 64
 PLAIN = re.compile(
     r"(builtins\.)?(bool|dict|float|frozenset|getattr|int|list|object|range|slice|str|tuple|type)"
     r"|(__main__|collections|copyreg|datetime|functools|numpy\.random|torch\.(nn|optim|functional))\..+"
-    r"|re\._compile"
+    r"|re\._compile|logging\.getLogger"
 )
 
 

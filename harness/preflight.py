@@ -1,25 +1,23 @@
 """Checks on the model and data together, made before any attack starts."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from harness.data import Data
 from harness.data.classes import ADVICE
-from harness.engine import Engine, Meter, magnitude
+from harness.engine import Engine, magnitude
 from harness.errors import InputError, summary
 from harness.hardware import out_of_memory
-from harness.misfit import NHWC, Classify, accuracy_if_better, channels_last, find_misfit
+from harness.misfit import NHWC, channels_last, find_misfit, predictions_of
 from harness.record import NEAR_CHANCE, TRAINING_IMAGES
 from harness.run import Run
 from harness.statistics import interval
-from harness.subject import as_logits
 
 NORMALIZATION = (
     "the likely cause is normalization: the model is given images in [0, 1] and must normalize them itself "
     "(--mean and --std add that)"
 )
 ENOUGH_EXAMPLES = 50
-SIZE_SAMPLE = 128
 # A module's attribute of this name, if it has one, says of any data whether the module was trained on it.
 TRAINING_IMAGES_TEST = "epsboard_was_trained_on"
 
@@ -30,9 +28,9 @@ def count_classes(engine: Engine, images: Tensor, data: Data) -> int:
     except Exception as error:
         if isinstance(error, InputError) or out_of_memory(error):
             raise
-        if _predictions(engine, channels_last(images)).min() >= 0:
+        if predictions_of(engine, channels_last(images)).min() >= 0:
             raise InputError(NHWC) from error
-        if data.shape[0] == 1 and _predictions(engine, images.repeat(1, 3, 1, 1)).min() >= 0:
+        if data.shape[0] == 1 and predictions_of(engine, images.repeat(1, 3, 1, 1)).min() >= 0:
             raise InputError(
                 "the model takes 3 channels, but the images are grey; call images.repeat(1, 3, 1, 1) inside the model"
             ) from error
@@ -96,32 +94,6 @@ def check_clean(run: Run, claimed: float | None, allow_chance: bool) -> None:
 def _misfit(run: Run) -> str | None:
     run.seed_model("misfit")
     misfit = find_misfit(
-        run.data, run.predictions, lambda images: _predictions(run.judge.engine, images.to(run.device))
+        run.data, run.predictions, lambda images: predictions_of(run.judge.engine, images.to(run.device))
     )
     return f", but about {misfit.accuracy:.0%} {misfit.remedy}" if misfit else None
-
-
-def _predictions(engine: Engine, images: Tensor) -> Tensor:
-    """On images that the model need not take. Where it does not, it names no class."""
-    try:
-        return engine.outputs(images).argmax(1).cpu().reshape(len(images))
-    except Exception as error:
-        if out_of_memory(error):
-            raise
-        return torch.full((len(images),), -1)
-
-
-def check_image_size(model: nn.Module, enlarged: nn.Module, data: Data, device: torch.device) -> None:
-    """For weights that may have been trained at the data's size, or at the one to which `enlarged` resizes."""
-
-    def classifier(net: nn.Module) -> Classify:
-        engine = Engine(lambda images: as_logits(net(images)), Meter(batch_size=8))
-        return lambda images: _predictions(engine, images.to(device))
-
-    sample = data[data.keys.argsort(stable=True)[:SIZE_SAMPLE]]
-    predictions = classifier(model)(sample.images(torch.arange(len(sample))))
-    if accuracy := accuracy_if_better(sample, predictions, classifier(enlarged)):
-        raise InputError(
-            f"clean accuracy is about {(predictions == sample.labels).float().mean():.0%} at the data's own size, "
-            f"but {accuracy:.0%} at that of the model's library; say --resize for that, or --no-resize"
-        )

@@ -56,6 +56,8 @@ WRITERS = {
     "cifar-batch": lambda path: path.write_bytes(
         pickle.dumps({b"data": PIXELS.transpose(0, 3, 1, 2).reshape(6, -1), b"labels": LABELS.tolist()}, 2)
     ),
+    "text-labels": lambda path: npz(path, x=PIXELS, y=np.array(list("abc"))[LABELS]),
+    "dict-of-splits": lambda path: torch.save({"train": (PIXELS[:2], LABELS[:2]), "val": (PIXELS, LABELS)}, path),
     "pickled-pair": lambda path: path.write_bytes(pickle.dumps((PIXELS, LABELS), 5)),
     "int64-pixels": lambda path: npz(path, X=PIXELS.astype(">i8"), Y=LABELS.astype(float)),
     "pt-pair": lambda path: torch.save((torch.tensor(PIXELS).permute(0, 3, 1, 2) / 255, torch.tensor(LABELS)), path),

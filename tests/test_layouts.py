@@ -1,5 +1,6 @@
 """Which split is read from a folder, and which of its examples."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from tests.subjects import SHARED, needs_shared
 from tests.test_data import IDENTITY, LABELS, PIXELS, class_folders, npz, png
 
 OTHERS = 255 - PIXELS
+TYPED = {"huggingface": json.dumps({"info": {"features": {"jpg": {"_type": "Image"}, "cls": {"_type": "ClassLabel"}}}})}
 
 
 def table(path, pixels=PIXELS, labels=LABELS):
@@ -49,6 +51,12 @@ def test_split_folders_by_their_usual_names(tmp_path, train, test):
 LAYOUTS = {
     "numbered": lambda root: shards(root, "0000.parquet", "0001.parquet"),
     "spark": lambda root: shards(root, "part-00000-9f3a77aa-c000.snappy.parquet", "part-00001-9f3a77aa-c000.parquet"),
+    "lettered": lambda root: shards(root, "part-a.parquet", "part-b.parquet"),
+    "typed-columns": lambda root: parquet.write_table(
+        pa.table({"jpg": [{"bytes": png(image)} for image in PIXELS], "cls": LABELS}, metadata=TYPED),
+        root / "0.parquet",
+    ),
+    "underscored-class": lambda root: (class_folders(root), (root / "a").rename(root / "__background__")),
     "converted": lambda root: (shards(root / "default/test", "0000.parquet"), table(root / "default/train/0.parquet")),
     "other-splits": lambda root: (
         shards(root / "data", "test-00000-of-00002-ab12.parquet", "test-00001-of-00002-cd34.parquet"),

@@ -9,12 +9,11 @@ from PIL import Image
 from torchvision import models
 from torchvision.transforms.functional import to_tensor
 
-from harness.data import as_data
 from harness.data.pictures import resized
-from harness.preflight import check_image_size
 from harness.resizing import Resizing
 from leaderboard.cli.subjects import open_data, open_model
 from zoo.adapters import Resize
+from zoo.libraries.common import LibraryModel
 from zoo.spec import ModelSpec
 
 NOISE = np.random.default_rng(0).integers(0, 256, (4, 9, 9, 3), dtype=np.uint8)
@@ -160,22 +159,43 @@ def test_a_folder_is_evaluated_checked_and_refused_where_it_is_incomplete(cli):
     assert cli(*command).refused("preprocessor_config.json")
 
 
-def test_small_pictures_keep_their_size_for_bare_weights_unless_told():
+def test_small_pictures_are_enlarged_unless_told():
     torch.save(models.squeezenet1_1(num_classes=2).state_dict(), "w.pt")
     for file in Path("set").glob("*/*"):
         Image.open(file).resize((32, 32)).save(file)
-    cases = [({}, 32), ({"resize": True}, 224), ({"image_size": 64}, 64)]
+    cases = [({}, 224), ({"resize": False}, 32), ({"image_size": 64}, 64)]
     for options, side in cases:
         assert measured("torchvision:squeezenet1_1", weights="w.pt", **options)[0].shape[2] == side
 
 
-def test_weights_that_need_the_librarys_size_are_stopped():
-    class NeedsEight(torch.nn.Module):
-        def forward(self, images):
-            return images.mean((2, 3))[:, :2] * (images.shape[2] == 8)
+class NeedsSide(torch.nn.Module):
+    """Tells red from green, at one size only."""
 
-    labels = torch.arange(40) % 2
-    data = as_data(torch.eye(3)[labels][..., None, None] * torch.rand(40, 1, 4, 4), labels)
-    enlarged = torch.nn.Sequential(Resize(Resizing.usual(8), 4, 4), NeedsEight())
-    with pytest.raises(ValueError, match="--resize"):
-        check_image_size(NeedsEight(), enlarged, data, torch.device("cpu"))
+    def __init__(self, side):
+        super().__init__()
+        self.side = side
+
+    def forward(self, images):
+        return images.mean((2, 3))[:, :2] * (images.shape[2] == self.side)
+
+
+@pytest.mark.parametrize("side", [4, 8])
+def test_bare_weights_get_the_size_that_they_need_or_are_stopped(monkeypatch, side):
+    library = LibraryModel(lambda *_: NeedsSide(side), None, Resizing.usual(8), size_known=False)
+    monkeypatch.setattr("zoo.libraries.describe", lambda _: library)
+    labels = np.arange(40) % 2
+    pixels = np.eye(3, dtype=np.uint8)[labels, None, None] * np.resize(NOISE, (40, 4, 4, 1))
+    np.savez("small.npz", x=pixels.transpose(0, 3, 1, 2), y=labels)
+    for number, label in enumerate(labels):
+        Path("small", str(label)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels[number]).save(f"small/{label}/{number}.png")
+
+    def accuracy(source, **options):
+        spec = ModelSpec(model="any", **options)
+        data = open_data(spec, source, None, None, None)
+        return (open_model(spec, data).model(data.images(torch.arange(40))).argmax(1) == data.labels).float().mean()
+
+    assert accuracy("small") == accuracy("small.npz", resize=side == 8 or None) == 1
+    if side == 8:
+        with pytest.raises(ValueError, match="--resize"):
+            accuracy("small.npz")

@@ -120,6 +120,11 @@ def test_training_images_are_flagged(cli, trained, digits, digits_train):
     )
 
     card = Card.read(folder / CARD_FILE)
+    Path("model.py").write_text(
+        f"import zoo\ndef build(): return zoo.architectures.build({card.recipe.architecture!r}, (1, 8, 8), 10)"
+    )
+    assert flagged("model.py:build", "part.npz", "--weights", folder / "weights.safetensors")
+
     without_list = card.model_copy(update={"seen": None, "data": load_data("mine.npz", "train").info})
     without_list.write(shutil.copytree(folder, Path("old")) / CARD_FILE)
     assert [flagged("old", f"{name}.npz", "--n", 50) for name in ("mine", "new")] == [True, False]

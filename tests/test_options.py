@@ -39,3 +39,9 @@ def test_the_eot_draws_can_be_chosen(cli):
     assert (few["options"]["eot_draws"], more["options"]["eot_draws"]) == (2, 6)
     assert more["backward_passes"] > few["backward_passes"]
     assert cli(*command, "--eot-draws", 0).refused("--eot-draws")
+
+
+def test_a_factory_may_return_a_plain_function(cli):
+    Path("model.py").write_text("def build(): return lambda x: x.flatten(1)[:, 20:30]\ndef number(): return 3")
+    assert cli("evaluate", "model.py:build", "--data", "digits", "--n", 19, "--protocol", "fgsm").status == 0
+    assert cli("evaluate", "model.py:number", "--data", "digits").refused("not a torch.nn.Module")

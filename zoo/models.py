@@ -9,6 +9,7 @@ from harness.data import Data
 from harness.errors import InputError, blamed_on, unknown
 from harness.hardware import best_device
 from harness.layers import Normalize
+from harness.plain_function import as_module
 from harness.preflight import TRAINING_IMAGES_TEST
 from zoo import architectures, libraries
 from zoo.adapters import ChannelsLast, RepeatGrey, Resize, ReverseChannels
@@ -18,7 +19,7 @@ from zoo.libraries.common import LibraryModel
 from zoo.methods import METHODS
 from zoo.robustbench_zoo import load_robustbench
 from zoo.spec import ModelSpec
-from zoo.training_images import TrainingImages
+from zoo.training_images import TrainingImages, card_beside
 from zoo.user_code import import_object
 from zoo.weights import Statistics, load_weights, stored_statistics
 
@@ -53,7 +54,9 @@ def load(name: str | Path) -> nn.Module:
 def load_for(spec: ModelSpec, data: Data) -> Loaded:
     """The model as it is to be measured on this data, on the device."""
     loaded = load_model(spec, data.shape, data.classes, resized=data.resizing is not None)
-    loaded.model.to(best_device())
+    for model in (loaded.model, loaded.enlarged):
+        if model is not None:
+            model.to(best_device())
     return loaded
 
 
@@ -100,7 +103,7 @@ def load_model(
             statistics = None if spec.mean else stored_statistics(found)
     _check_own_hash(spec, weights)
     model = _behind(_adapters(spec, statistics), model)
-    if card:
+    if card := card or card_beside(weights):
         setattr(model, TRAINING_IMAGES_TEST, TrainingImages(card))
     return Loaded(model, weights)
 
@@ -156,9 +159,9 @@ def _from_factory(name: str) -> nn.Module:
     factory = import_object(name)
     with blamed_on(f"cannot call {name} with no arguments"):
         model = factory if isinstance(factory, nn.Module) else factory()
-    if not isinstance(model, nn.Module):
-        raise InputError(f"{name} returned a {type(model).__name__}, not a torch.nn.Module")
-    return model
+    if isinstance(model, type) or not callable(model):
+        raise InputError(f"{name} returned a {type(model).__name__}, not a torch.nn.Module or a function")
+    return as_module(model)
 
 
 def _unknown(name: str) -> InputError:

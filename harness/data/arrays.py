@@ -41,7 +41,8 @@ class Data:
     labels_by_name: bool = False  # only the names were stored, and the labels follow from their order
     in_turn: bool = False  # the rows take each class in turn
     split: Split | None = None  # what the source calls the examples that it gave for testing
-    resizing: Resizing | None = None  # what was done to picture files
+    from_pictures: bool = False
+    resizing: Resizing | None = None  # what was done to them
 
     def __len__(self) -> int:
         return len(self.labels)

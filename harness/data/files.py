@@ -5,6 +5,7 @@ import math
 import struct
 import zipfile
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,16 @@ import numpy as np
 
 from harness.data.archive import MappedArchive
 from harness.data.arrays import Data, check_size, from_arrays
-from harness.data.naming import IMAGE_KEYS, LABEL_KEYS, SPLIT_WORDS, Split, Unlabelled, find_key, key_with
+from harness.data.naming import (
+    IMAGE_KEYS,
+    LABEL_KEYS,
+    SPLIT_WORDS,
+    Split,
+    Unlabelled,
+    by_preference,
+    find_key,
+    key_with,
+)
 from harness.errors import InputError, blamed_on
 from harness.torch_files import check_file, load_torch_file
 
@@ -35,11 +45,20 @@ def read_file(path: Path, split: Split) -> Data:
         labels = path.with_name(path.name.replace("images", "labels").replace("idx3", "idx1"))
         return from_arrays(_idx(path), _idx(labels))
     stored = read_arrays(path)
+    # A dict of splits, each of which is a pair or a dict.
+    if isinstance(stored, dict) and stored and all(isinstance(part, dict | tuple) for part in stored.values()):
+        tiers = by_preference(map(str, stored), split)
+        if tiers and len(tiers[0]) == 1:
+            return replace(_examples(stored[tiers[0][0]], split, path), split=split)
+    return _examples(stored, split, path)
+
+
+def _examples(stored: Any, split: Split, path: Path) -> Data:
     if isinstance(stored, Mapping):
         return read_keys(stored, split, path)
     if not isinstance(stored, tuple | list) or len(stored) != 2:
         raise InputError(f"{path} must hold both images and labels: under the keys x and y, or as a pair")
-    return from_arrays(*stored)
+    return _labelled(*stored)
 
 
 def read_keys(stored: Mapping[Any, Any], split: Split, path: Path) -> Data:
@@ -55,10 +74,19 @@ def read_keys(stored: Mapping[Any, Any], split: Split, path: Path) -> Data:
             images = stored[keys[image_key]]
             if image_key == "data" and np.shape(images)[1:] == (math.prod(CIFAR_SHAPE),):
                 images = images.reshape(-1, *CIFAR_SHAPE)  # as CIFAR's own batches are stored
-            return from_arrays(images, labels, split=split if has_splits else None)
+            return _labelled(images, labels, split=split if has_splits else None)
     raise Unlabelled(
         f"{path} has no {split} split with labels: found the keys {', '.join(map(str, keys))}, "
         f"but expected images and labels such as x and y, or x_{split} and y_{split}"
+    )
+
+
+def _labelled(images: Any, labels: Any, split: Split | None = None) -> Data:
+    if not (np.ndim(labels) == 1 and len(labels) and isinstance(labels[0], str)):
+        return from_arrays(images, labels, split=split)
+    names, numbers = np.unique(labels, return_inverse=True)
+    return from_arrays(
+        images, numbers, split=split, classes=len(names), names=tuple(names.tolist()), labels_by_name=True
     )
 
 

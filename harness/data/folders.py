@@ -11,7 +11,7 @@ from harness.data.listing import Listing
 from harness.data.naming import SPLIT_WORDS, Unlabelled, by_preference, split_named, words_of
 from harness.data.pictures import SUFFIXES
 
-HIDDEN = (".", "__")  # as .ipynb_checkpoints and __MACOSX are
+HIDDEN = (".", "__MACOSX", "__pycache__")  # the starts of names, as of .ipynb_checkpoints
 
 
 def subfolders(root: Path) -> list[Path]:
@@ -39,7 +39,7 @@ def _is_picture(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES and not path.name.startswith(".")
 
 
-def _pictures_under(folder: Path) -> Iterator[Path]:
+def pictures_under(folder: Path) -> Iterator[Path]:
     for parent, folders, files in os.walk(folder, followlinks=True):
         folders[:] = [name for name in folders if not name.startswith(HIDDEN)]
         yield from filter(_is_picture, (Path(parent, name) for name in files))
@@ -63,7 +63,7 @@ def list_class_folders(root: Path) -> Listing:
     files = sorted(
         (turn, place, path)
         for place, folder in enumerate(folders)
-        for turn, path in enumerate(sorted(_pictures_under(folder)))
+        for turn, path in enumerate(sorted(pictures_under(folder)))
     )
     if len(folders) < 2 or not files:
         raise Unlabelled(

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from harness.data.files import read_arrays, read_file, read_keys
-from harness.data.folders import holds_pictures, list_class_folders, split_folders, subfolders
+from harness.data.folders import holds_pictures, list_class_folders, pictures_under, split_folders, subfolders
 from harness.data.listing import Listing
 from harness.data.named import find_download
 from harness.data.naming import Split, Unlabelled, by_preference, split_named, words_of
@@ -16,7 +16,7 @@ from harness.torch_files import check_file
 
 ARRAY_SUFFIXES = (".npz", ".pt", ".pth", ".safetensors", ".pkl")
 # As in test-00001-of-00004-9f3a, part-00000-UUID-c000.snappy and 0000.
-SHARD_NUMBER = re.compile(r"(^|[-_.])\d+(-of-\d+)?([-_.][0-9a-f]{4,})*(\.(snappy|gz|zstd))?$")
+SHARD_NUMBER = re.compile(r"^part[-_.].*|(^|[-_.])\d+(-of-\d+)?([-_.][0-9a-f]{4,})*(\.(snappy|gz|zstd))?$")
 
 
 def list_path(path: Path, split: Split) -> Listing:
@@ -43,7 +43,7 @@ def _folder(path: Path, split: Split) -> Listing:
     folders, files = subfolders(path), _data_files(path)
     if any(map(split_named, files)):
         return _choose(path, files, split, lambda name: _files(files[name], split))
-    if sum(map(holds_pictures, folders)) < 2:
+    if sum(any(pictures_under(folder)) for folder in folders) < 2:
         if files:
             return _files(files[_only(path, files)], split)
         if arrays := {file.stem: read_arrays(file) for file in path.glob("[!.]*.npy")}:

@@ -24,7 +24,9 @@ class Listing:
     @classmethod
     def of_pictures(cls, labels: Tensor, pictures: Pictures, names: Sequence[str], **facts: Any) -> "Listing":
         pixels = torch.empty(len(labels), 0)
-        return cls(Data(pixels, labels, classes=len(names) or None, names=tuple(names), **facts), pictures)
+        return cls(
+            Data(pixels, labels, classes=len(names) or None, names=tuple(names), from_pictures=True, **facts), pictures
+        )
 
     def sample(self, n: int | None) -> slice | Tensor:
         return sample_rows(self.data.labels, n, self.data.source, self.data.in_turn)

@@ -24,6 +24,7 @@ class Unlabelled(InputError):
 
 def words_of(name: str) -> list[str]:
     """Lower-case words, without those that say nothing: `TestSet`, `testset` and `test_images` are all `test`."""
+    name = re.sub(r"^data_batch_\d$", "train", name)  # CIFAR-10's
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
     words = re.findall(r"[^\W_]+", re.sub(r"(?<![a-z])(train|test|val)(set|data|\d+)", r"\1 \2", spaced))
     return [word for word in words if word not in FILLERS]

@@ -4,6 +4,7 @@ import json
 from bisect import bisect_left
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +22,9 @@ def list_parquet(paths: list[Path]) -> Listing:
     from pyarrow import parquet
 
     schema = parquet.read_schema(paths[0])
-    image_key, label_key = find_key(schema.names, IMAGE_KEYS), key_with(schema.names, LABEL_KEYS)
+    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+    image_key = _only_column(features, "Image") or find_key(schema.names, IMAGE_KEYS)
+    label_key = key_with(schema.names, LABEL_KEYS) or _only_column(features, "ClassLabel")
     if not label_key:
         raise Unlabelled(f"{paths[0]} has the columns {', '.join(schema.names)}, but none of {', '.join(LABEL_KEYS)}")
     check_size(sum(parquet.read_metadata(path).num_rows for path in paths), 1, 1)
@@ -30,7 +33,6 @@ def list_parquet(paths: list[Path]) -> Listing:
         raise Unlabelled(f"{paths[0]} has no labels")
     if None in labels:
         raise InputError(f"row {labels.index(None)} of {paths[0].parent} has no label")
-    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
     names = features.get(label_key, {}).get("names", [])
     if as_text := isinstance(labels[0], str):
         names, labels = (values.tolist() for values in np.unique(labels, return_inverse=True))
@@ -47,6 +49,11 @@ def list_parquet(paths: list[Path]) -> Listing:
                     return
 
     return Listing.of_pictures(as_labels(labels, len(labels)), pictures, names, labels_by_name=as_text)
+
+
+def _only_column(features: dict[str, Any], kind: str) -> str | None:
+    names = [name for name, feature in features.items() if isinstance(feature, dict) and feature.get("_type") == kind]
+    return names[0] if len(names) == 1 else None
 
 
 def _content(cell: object, path: Path) -> Path | bytes:

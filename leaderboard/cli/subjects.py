@@ -59,8 +59,7 @@ def one_threat(card: Card | None, norm: str | None, eps: str | None) -> Threat:
 
 
 def open_model(spec: ModelSpec, data: "Data") -> "Loaded":
-    from harness.hardware import best_device
-    from harness.preflight import check_image_size
+    from harness.image_size import check_own_size
     from zoo.models import load_for
 
     if spec.mean and (card_of(spec) or spec.model.startswith("robustbench:")):
@@ -68,8 +67,8 @@ def open_model(spec: ModelSpec, data: "Data") -> "Loaded":
             f"{spec.model} takes [0, 1] images as it is; --mean and --std would add a second normalization"
         )
     loaded = load_for(spec, data)
-    if loaded.enlarged:
-        check_image_size(loaded.model, loaded.enlarged, data, best_device())
+    if loaded.enlarged and not data.from_pictures:
+        check_own_size(loaded.model, loaded.enlarged, data)
     return loaded
 
 
@@ -79,18 +78,31 @@ def open_data(
     """The test examples, resized and numbered as the model expects."""
     from harness.data import NAMES, load_data
     from harness.data.classes import numbered_as_stated, numbered_like, numbers
+    from harness.image_size import needs_own_size
     from zoo import libraries
+    from zoo.models import load_for
 
     card, library = card_of(spec), libraries.describe(spec)
     if source is None and card and card.data.source not in NAMES and card.data.shape != (3, 32, 32):
         raise InputError(f"{spec.model} was trained on {card.data.source}; name its test data with --data")
     source = source or (card.data.source if card and card.data.source in NAMES else "cifar10")
     resizing = library.resizing if library and spec.resize is not False else None
-    keep_smaller = bool(library and not (library.size_known or spec.resize))
-    data = load_data(source, "test", n, image_size, resizing, keep_smaller)
-    if library and data.resizing and library.channels == 3:
-        data = data.in_colour()
-    if spec.class_names:
-        return numbered_as_stated(data, spec.class_names, classes or (card.classes if card else None))
     names = (card.data.class_names or numbers(card.classes)) if card else library.names if library else ()
-    return numbered_like(data, names, classes)
+
+    def read(keep_smaller: bool) -> "Data":
+        data = load_data(source, "test", n, image_size, resizing, keep_smaller)
+        if library and data.resizing and library.channels == 3:
+            data = data.in_colour()
+        if spec.class_names:
+            return numbered_as_stated(data, spec.class_names, classes or (card.classes if card else None))
+        return numbered_like(data, names, classes)
+
+    data = read(keep_smaller=bool(library and not (library.size_known or spec.resize)))
+    if not resizing or data.resizing or not data.from_pictures:
+        return data
+    # Small pictures, and weights that do not say at which size they were trained.
+    loaded = load_for(spec, data)
+    if loaded.enlarged and needs_own_size(loaded.model, loaded.enlarged, data):
+        print("note: the pictures keep their size, at which the model does better; --resize enlarges", file=sys.stderr)
+        return data
+    return read(keep_smaller=False)
