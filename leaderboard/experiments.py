@@ -66,7 +66,11 @@ class Lab:
 
     @property
     def test(self) -> Data:
-        return self.job.data[1].head(self.job.n)
+        return self.job.examples
+
+    def row(self, name: str) -> Path:
+        """Where `reproduce` trains a recipe."""
+        return self.job.models / recipes.run_name(name, self.settings.get("seed", 0))
 
     def train(self, name: str, label: str, **settings: Any) -> tuple[Path, Card]:
         folder = self.job.out / "studies" / self.topic / label
@@ -129,7 +133,7 @@ def tradeoff(lab: Lab) -> None:
 
 def transfer(lab: Lab) -> None:
     """Across the rows that `reproduce` has trained."""
-    cards = {name: lab.job.models / name / CARD_FILE for name in methods.ROWS}
+    cards = {name: lab.row(name) / CARD_FILE for name in methods.ROWS}
     folders = {
         name: path.parent
         for name, path in cards.items()
@@ -145,7 +149,7 @@ def transfer(lab: Lab) -> None:
 def soups(lab: Lab) -> None:
     for shares in SOUPS:
         folder, card = lab.train("soup", "-".join(map(str, shares)), weights=shares)
-        threats = [Card.read(lab.job.models / name / CARD_FILE).recipe.threat for name in card.recipe.parents]
+        threats = [Card.read(lab.row(name) / CARD_FILE).recipe.threat for name in card.recipe.parents]
         row = " + ".join(f"{share:g} {t.norm}" for share, t in zip(shares, threats, strict=True) if share)
         records = {str(threat.norm): lab.attack(row, _model(folder), threat) for threat in threats}
         lab.note(row, records, "All norms", list(records.values()))

@@ -131,7 +131,7 @@ def test_reproduce_deals_rows_to_ranks_and_skips_what_is_done(cli):
     files = [*Path("out").rglob("result.json"), *Path("out").rglob("*.safetensors")]
     stamps = [path.stat().st_mtime_ns for path in files]
     assert cli(*command).status == 0
-    assert cli(*command, "--seed", 1).refused("--overwrite")
+    assert cli(*command, "--set", "lr=0.01").refused("--overwrite")
     assert stamps == [path.stat().st_mtime_ns for path in files]
 
 

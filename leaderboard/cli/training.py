@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
-from harness.errors import lookup
+from harness.errors import blamed_on, lookup
 from leaderboard.cli import options as o
 from zoo import methods, recipes
 from zoo.card import DIVERGED
@@ -18,18 +18,26 @@ OptionalSeed = Annotated[int | None, Option(help="[default: 0]")]
 TestData = Annotated[str | None, Option(help="[default: the test split of --data, or a share held out from it]")]
 
 
-def _publish(job: "Reproduction") -> None:
+def _publish(job: "Reproduction", site: bool = True) -> None:
     from leaderboard import store
     from leaderboard.examples import examples_of
     from leaderboard.site import build_site
     from leaderboard.study import read_studies
 
-    entries = store.read_entries(job.results)
-    trained = [scored for scored in entries if scored.entry.scale == job.scale]
-    examples = examples_of(trained, job.data[1]) if trained else {}
-    store.write_table(job.results, job.out / store.TABLE_FILE)
-    build_site(entries, job.out / "site", studies=read_studies(job.results), examples=examples)
-    print(f"table: {job.out / store.TABLE_FILE}\nsite:  {job.out / 'site' / 'index.html'}")
+    with job.turn("publish"):
+        store.write_table(job.results, job.out / store.TABLE_FILE)
+        print(f"table: {job.out / store.TABLE_FILE}")
+        if site:
+            entries = store.read_entries(job.results)
+            trained = [scored for scored in entries if scored.entry.scale == job.scale]
+            examples = examples_of(trained, job.data[1]) if trained else {}
+            build_site(entries, job.out / "site", studies=read_studies(job.results), examples=examples)
+            print(f"site:  {job.out / 'site' / 'index.html'}")
+
+
+def _seeds(text: str) -> list[int]:
+    with blamed_on("--seed takes whole numbers between commas"):
+        return [int(word) for word in text.replace(",", " ").split() or [text]]
 
 
 def reproduce(
@@ -45,9 +53,11 @@ def reproduce(
     source: o.DataSource = None,
     test_data: TestData = None,
     n: o.Count = None,
-    seed: OptionalSeed = None,
+    seed: Annotated[str | None, Option(help="One or several, as in 0,1,2.  [default: 0]")] = None,
     settings: o.Settings = None,
     out: Out = None,
+    confirm: Annotated[bool, Option(help="Run autoattack on the first 1,000 examples of Table 1's rows.")] = True,
+    site: Annotated[bool, Option(help="Build the site at the end.")] = True,
     overwrite: o.Overwrite = False,
 ) -> None:
     """Train defenses, attack them, and write leaderboard.csv and the site. Rows that are done are skipped."""
@@ -57,19 +67,21 @@ def reproduce(
     rows = [
         row for name in names or methods.TABLE_1 for row in {"all": methods.ROWS, "published": public}.get(name, [name])
     ]
-    overrides, default = o.parse_settings(settings, seed), lookup(recipes.DEFAULT_DATA, scale, "scale")
+    overrides, default = o.parse_settings(settings, None), lookup(recipes.DEFAULT_DATA, scale, "scale")
     trained = [recipes.recipe(row, scale, overrides) for row in rows if not row.startswith("robustbench:")]
+    seeds = _seeds(str(overrides.get("seed", "0" if seed is None else seed)))
 
     from harness.cluster import Cluster
     from leaderboard import exports, store, table
     from leaderboard.reproduction import Reproduction
 
     out, cluster = out or Path("runs", scale), Cluster.join()
-    job = Reproduction(scale, source or (default if trained else "cifar10"), test_data, out, n, overrides, overwrite)
-    job.run(rows, cluster)
+    source = source or (default if trained else "cifar10")
+    job = Reproduction(scale, source, test_data, out, n, overrides, overwrite, confirm)
+    job.run(rows, seeds, cluster)
     if cluster.leads:
         print(exports.to_markdown(table.measured_table(store.read_entries(job.results))))
-        _publish(job)
+        _publish(job, site)
 
 
 def study(
