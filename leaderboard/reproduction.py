@@ -75,6 +75,7 @@ class Reproduction:
     settings: Mapping[str, Any]
     overwrite: bool
     confirm: bool = True
+    attack: bool = True
 
     def __post_init__(self) -> None:
         if (self.out / TABLE_FILE).exists() and not self.results.is_dir() and not self.overwrite:
@@ -120,10 +121,10 @@ class Reproduction:
         order.prepare()
         while wave := sorted(order.get_ready(), key=pending.index):
             for row in wave[cluster.rank :: cluster.size]:
-                if row.name.startswith(PUBLISHED):
+                if not row.name.startswith(PUBLISHED):
+                    self._zoo_row(row.name, overrides[row], filed=self.attack and row in listed)
+                elif self.attack:
                     self._published_row(row.name)
-                else:
-                    self._zoo_row(row.name, overrides[row], listed=row in listed)
             cluster.gather(None)
             order.done(*wave)
 
@@ -151,12 +152,12 @@ class Reproduction:
         changes = (("--set", f"{key}={json.dumps(value)}") for key, value in settings.items() if key != "seed")
         return ["epsboard", verb, name, *words, *(word for change in changes for word in change)]
 
-    def _zoo_row(self, name: str, settings: Mapping[str, Any], listed: bool) -> None:
+    def _zoo_row(self, name: str, settings: Mapping[str, Any], filed: bool) -> None:
         method, recipe = recipes.method_of(name), recipes.recipe(name, self.scale, settings)
         folder, examples = self.models / recipes.run_name(recipe.name, recipe.seed), self.examples
         with self.turn(f"train-{folder.name}"):
             card = self.train(name, settings, folder)
-        if not listed:
+        if not filed:
             return
         stands = standing(name, recipe, settings)
         details = Details(

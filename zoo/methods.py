@@ -460,3 +460,4 @@ TABLE_1 = [
     "fast",
     "yopo",
 ]
+SCARCE_ROWS = [*TABLE_1, "early-stopping", "awp", "mixup-wa", "cutout-wa"]

@@ -21,7 +21,7 @@ from zoo.architectures.convnets import Shape
 from zoo.recipe import Recipe
 
 # Parameters times epochs. A smaller run ends before compilation has paid for itself.
-COMPILE_WORK = 3e8
+COMPILE_WORK = 1e9
 
 
 class Twin:

@@ -121,6 +121,11 @@ class Recipe(Frozen):
         return self.model_dump_json(exclude={"mirror", *unused})
 
     @property
+    def outcome(self) -> dict[str, Any]:
+        """All that decides the finished model, in which `compile` plays no part."""
+        return self.model_dump(mode="json", exclude={"compile"})
+
+    @property
     def needs(self) -> list[str]:
         """The recipes that must be trained first."""
         labeller = self.labeller if self.pool_share else None

@@ -7,6 +7,7 @@ from harness.errors import blamed_on, lookup
 from harness.threat import Threat
 from zoo.methods import METHODS, OTHER, Method, Settings, usual_eps
 from zoo.recipe import Recipe, drops_at, peak_at
+from zoo.tuning import tuned_rates
 
 _CPU: Settings = dict(
     architecture="slim",
@@ -117,6 +118,10 @@ def _standard(method: Method, scale: str) -> Settings:
     return merged | method.scales.get(scale, {})
 
 
+def _tuned(name: str, scale: str) -> Settings:
+    return {"lr": tuned_rates()[name]} if scale == "scarce" and name in tuned_rates() else {}
+
+
 def _implied(name: str, scale: str, standard: Settings, overrides: Settings) -> Settings:
     """What follows from the user's settings, unless they say otherwise."""
     implied: Settings = {}
@@ -134,7 +139,7 @@ def _implied(name: str, scale: str, standard: Settings, overrides: Settings) -> 
 def recipe(name: str, scale: str = "demo", overrides: Mapping[str, Any] | None = None) -> Recipe:
     """Settings that are not fields of `Recipe` go to the defense."""
     method, overrides = method_of(name), dict(overrides or {})
-    standard = _standard(method, scale)
+    standard = _standard(method, scale) | _tuned(name, scale)
     with blamed_on(f"bad setting for {name}"):
         merged = standard | _implied(name, scale, standard, overrides) | overrides
         if merged["defense"] == "soup" and merged["epochs"]:

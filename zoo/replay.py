@@ -1,5 +1,6 @@
 """Whole training steps as CUDA graphs, since launching a step's thousand kernels takes longer than running them."""
 
+import gc
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import replace
@@ -49,6 +50,7 @@ class Replayed:
         images, labels, targets, index, keys, clock = (tensor.clone() for tensor in _tensors(batch))
         ball = type(batch.ball)(images, batch.ball.radius.clone())
         inputs = replace(batch, ball=ball, labels=labels, targets=targets, index=index, draws=Draws(keys), clock=clock)
+        gc.collect()  # an earlier run's graph, if it were freed during the recording, would end it
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, stream=self.stream):
             self.step(inputs)

@@ -31,7 +31,7 @@ class RunFolder:
     ) -> Card | None:
         """The card, if this very run has ended here. Other work is refused or, with `overwrite`, left until `save`."""
         if card := self.card:
-            same = card.recipe.model_dump(mode="json") == recipe.model_dump(mode="json")
+            same = card.recipe.outcome == recipe.outcome
             present = {name: found for name, place in parents.items() if (found := RunFolder(place).card)}
             same &= all(card.parents.get(name, p.weights_sha256) == p.weights_sha256 for name, p in present.items())
             if same and (card.data.sha256, card.inputs) == (data.sha256, inputs):

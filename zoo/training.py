@@ -114,7 +114,7 @@ def _serves(place: Path, name: str, scale: str, inherited: Mapping[str, Any], da
     return (
         card is not None
         and card.data.sha256 == data.sha256
-        and card.recipe.model_dump(mode="json", include=asked) == wanted.model_dump(mode="json", include=asked)
+        and all(card.recipe.outcome.get(field) == wanted.outcome.get(field) for field in asked)
     )
 
 

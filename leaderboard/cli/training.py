@@ -56,6 +56,7 @@ def reproduce(
     seed: Annotated[str | None, Option(help="One or several, as in 0,1,2.  [default: 0]")] = None,
     settings: o.Settings = None,
     out: Out = None,
+    attack: Annotated[bool, Option(help="Without, only train: the same command attacks later, on any machine.")] = True,
     confirm: Annotated[bool, Option(help="Run autoattack on the first 1,000 examples of Table 1's rows.")] = True,
     site: Annotated[bool, Option(help="Build the site at the end.")] = True,
     overwrite: o.Overwrite = False,
@@ -77,9 +78,11 @@ def reproduce(
 
     out, cluster = out or Path("runs", scale), Cluster.join()
     source = source or (default if trained else "cifar10")
-    job = Reproduction(scale, source, test_data, out, n, overrides, overwrite, confirm)
+    job = Reproduction(scale, source, test_data, out, n, overrides, overwrite, confirm, attack)
     job.run(rows, seeds, cluster)
-    if cluster.leads:
+    if cluster.leads and not attack:
+        print(f"models: {job.models}")
+    elif cluster.leads:
         print(exports.to_markdown(table.measured_table(store.read_entries(job.results))))
         _publish(job, site)
 
