@@ -8,6 +8,7 @@ from pathlib import Path
 from harness.errors import InputError
 from harness.storage import file_sha256, write_text
 from leaderboard import exports, store, table
+from leaderboard.claims import comparable_rows, judge_claims
 from leaderboard.entry import BUNDLE, Scored
 from leaderboard.study import read_studies, study_path
 from zoo.card import CARD_FILE, PRETRAINED, WEIGHTS_FILE, Card
@@ -15,6 +16,7 @@ from zoo.recipes import SCALES, run_name
 from zoo.spec import ModelSpec
 
 RESULTS, README = Path("results"), Path("README.md")
+CLAIMS_SCALE = "scarce"
 
 
 def _ships_weights(scored: Scored) -> bool:
@@ -52,8 +54,11 @@ def main(runs: list[str]) -> None:
         adopt(scored)
     for study in (study for run in runs for study in read_studies(Path(run, "results"))):
         study.write(study_path(RESULTS, study.topic))
+    entries = store.read_entries(RESULTS)
+    if {"trades", "pgd-at"} <= comparable_rows(entries, CLAIMS_SCALE).keys():
+        judge_claims(entries, CLAIMS_SCALE).write(study_path(RESULTS, "claims"))
     store.write_table(RESULTS, RESULTS / store.TABLE_FILE)
-    measured = table.measured_table(store.read_entries(RESULTS))
+    measured = table.measured_table(entries)
     markdown = exports.to_markdown(measured[measured["scale"] != ""])
     text = README.read_text(encoding="utf-8")
     write_text(

@@ -17,6 +17,8 @@ from harness.hardware import best_device, environment
 from harness.record import Record
 from harness.threat import Threat
 from harness.transfer import transfer_matrix
+from leaderboard import store
+from leaderboard.claims import judge_claims
 from leaderboard.reproduction import Reproduction
 from leaderboard.study import Study, study_path
 from zoo import methods, recipes
@@ -162,7 +164,17 @@ EXPERIMENTS: dict[str, Callable[[Lab], None]] = {
 
 def run_study(topic: str, job: Reproduction) -> Study:
     """Measure it and file it among the job's results."""
-    lab, path = Lab(job, topic), study_path(job.results, topic)
+    path = study_path(job.results, topic)
+    if topic == "claims":
+        study = judge_claims(store.read_entries(job.results), job.scale)
+    else:
+        study = _measured(Lab(job, topic), path)
+    study.write(path)
+    return study
+
+
+def _measured(lab: Lab, path: Path) -> Study:
+    job, topic = lab.job, lab.topic
     if path.exists() and not job.overwrite and Study.read(path).data.sha256 != lab.test.sha256:
         raise InputError(f"{path} was measured on other test examples; choose another folder, or use --overwrite")
     EXPERIMENTS[topic](lab)
@@ -177,6 +189,4 @@ def run_study(topic: str, job: Reproduction) -> Study:
         "environment": environment(best_device()),
         "rerun": job.command("study", topic, job.settings),
     }
-    study = Study.model_validate(facts | lab.parts)
-    study.write(path)
-    return study
+    return Study.model_validate(facts | lab.parts)

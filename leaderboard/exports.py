@@ -107,6 +107,8 @@ def study_to_markdown(study: Study) -> str:
     for name, accuracies in study.accuracies.items():
         flags = ", ".join(study.flags.get(name, ()))
         rows.append([name + (f" (flagged {flags})" if flags else ""), *map(percent, accuracies.values())])
+    if study.effects:
+        rows = [[*study.effects[0].cells], *([*effect.cells.values()] for effect in study.effects)]
     return markdown_rows([[*map(markdown_text, row)] for row in rows])
 
 

@@ -7,13 +7,39 @@ import pandas as pd
 from pydantic import Field, JsonValue, model_validator
 
 from harness.record import DataInfo, Finding
-from harness.storage import Document
+from harness.storage import Document, Frozen
 from harness.threat import Threat
 
 STUDIES_FOLDER = "_studies"  # no entry's name can start with a sign
-Topic = Literal["masking", "overfitting", "tradeoff", "transfer", "soups"]
+Topic = Literal["claims", "masking", "overfitting", "tradeoff", "transfer", "soups"]
 TOPICS = get_args(Topic)
 Accuracy = Annotated[float, Field(ge=0, le=1)]
+Verdict = Literal["supported", "contradicted", "undecided"]
+
+
+class Effect(Frozen):
+    """A claim of the review, as the first row's robust accuracy less the second's."""
+
+    claim: str
+    rows: tuple[str, str]
+    seeds: tuple[int, int]
+    effect: float
+    interval: tuple[float, float]
+    cost: float | None  # the first row's FLOPs as a share of the second's, where the claim is about them
+    verdict: Verdict
+
+    @property
+    def cells(self) -> dict[str, str]:
+        """As every table shows it."""
+        return {
+            "Claim": self.claim,
+            "Compared": " less ".join(self.rows),
+            "Seeds": ", ".join(map(str, self.seeds)),
+            "Points": f"{100 * self.effect:+.1f}",
+            "95% interval": " to ".join(f"{100 * end:+.1f}" for end in self.interval),
+            "Cost": "" if self.cost is None else f"{self.cost:.0%}",
+            "Verdict": self.verdict,
+        }
 
 
 class Study(Document):
@@ -30,6 +56,9 @@ class Study(Document):
     flags: dict[str, list[str]] = Field(default_factory=dict)  # by row, with the alarms of its training
     logs: dict[str, list[dict[str, float]]] = Field(default_factory=dict)
     findings: dict[str, list[Finding]] = Field(default_factory=dict)
+    # Of `claims` alone. The correlation is Spearman's with Table 1, where all its rows were measured.
+    effects: list[Effect] = Field(default_factory=list)
+    rank_correlation: float | None = None
 
     @model_validator(mode="after")
     def _is_a_table(self) -> Self:

@@ -98,6 +98,7 @@ _LONG_SPEEDRUN = dict(
     lr=0.06,
     crop=2,
     select="last",
+    check_every=7,
     noise=1.5,
     radii=(0.5, 1.15),
     sharpness=2,

@@ -88,7 +88,7 @@ def reproduce(
 
 
 def study(
-    topic: Annotated[str, Argument(help="masking, overfitting, tradeoff, transfer or soups.")],
+    topic: Annotated[str, Argument(help="claims, masking, overfitting, tradeoff, transfer or soups.")],
     scale: o.Scale = "demo",
     source: o.DataSource = None,
     test_data: TestData = None,

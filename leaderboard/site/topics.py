@@ -1,5 +1,6 @@
 """How each study is presented. Every figure in a page's words comes from the study."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -87,7 +88,25 @@ def _soups(study: Study) -> Shown:
     return outcome, plots
 
 
+def _claims(study: Study) -> Shown:
+    verdicts = Counter(effect.verdict for effect in study.effects)
+    counts = ", ".join(f"{count} {verdict}" for verdict, count in verdicts.most_common())
+    ranks = study.rank_correlation
+    agreement = "" if ranks is None else f" The rank correlation with Table 1 is {ranks:.2f}."
+    return f"At {study.scale} scale: {counts}.{agreement}", []
+
+
 PRESENTATIONS = {
+    "claims": Presentation(
+        "The review's claims",
+        "Which of them hold when the methods share a network, data and tuning budget?",
+        "An effect is the difference between two rows' robust accuracies, each a mean over its seeds. Its interval "
+        "covers the choice of test images and, where rows have several seeds, the luck of training. A claim is "
+        "supported if the whole interval lies above 0, and contradicted if it lies below. A cheaper method may lose "
+        "2 points, and its cost is its training FLOPs as a share of the other row's. A verdict is about this scale, "
+        "and not about the papers' own.",
+        _claims,
+    ),
     "masking": Presentation(
         "Gradient masking",
         "Can a model learn to defeat its training attack without becoming robust?",
