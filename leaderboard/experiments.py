@@ -116,7 +116,7 @@ def masking(lab: Lab) -> None:
         lab.flag(row, card.alarms)
         lab.keep_log(row, folder)
         lab.parts["findings"][row] = diagnose(
-            model, lab.test[:SAMPLE], None, threat.norm, threat.eps, allow_chance=True
+            model, lab.test.head(min(SAMPLE, len(lab.test))), None, threat.norm, threat.eps, allow_chance=True
         )
 
 

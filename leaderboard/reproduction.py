@@ -13,6 +13,7 @@ from filelock import FileLock
 
 from harness.cluster import Cluster
 from harness.data import Data, load_data
+from harness.data.classes import numbered_like
 from harness.errors import InputError
 from harness.hardware import best_device
 from harness.progress import console
@@ -56,7 +57,7 @@ def train_and_test(source: str, test_source: str | None) -> tuple[Data, Data]:
         raise InputError(f"the test images have shape {test.shape}, but the training images {training.shape}")
     if (overlap := int(test.among(training).sum())) > MAX_OVERLAP * len(test):
         raise InputError(f"{overlap} of the {len(test)} test images are also training images")
-    return training, test
+    return training, numbered_like(test, training.names, training.classes)
 
 
 @dataclass(frozen=True)

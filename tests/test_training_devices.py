@@ -63,7 +63,9 @@ def test_the_table_tells_operators_that_mps_has_from_those_it_lacks():
     assert not runs_on_mps("cudnn_convolution")
 
 
-@pytest.mark.parametrize("name", [*(name for name in DEFENSES if name != "soup"), "cutmix-wa", "pgd-at-l2", "pgd-at-l1"])
+@pytest.mark.parametrize(
+    "name", [*(name for name in DEFENSES if name != "soup"), "cutmix-wa", "pgd-at-l2", "pgd-at-l1"]
+)
 def test_a_step_needs_only_what_mps_and_a_cuda_graph_allow(name, monkeypatch):
     monkeypatch.setattr(training, "seed_globally", lambda *_: None)
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
