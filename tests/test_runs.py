@@ -80,6 +80,15 @@ def test_a_users_own_file_is_replaced_only_when_asked(name, cli):
     assert Path("out/notes.txt").read_text() == "mine too"
 
 
+def test_a_run_whose_weights_were_damaged_does_not_count_as_done(cli):
+    cli("train", "plain", *BRIEF, "--out", "out")
+    whole = contents("out")[Path("out/weights.safetensors")]
+    Path("out/weights.safetensors").write_bytes(whole[:100])
+    assert cli("train", "plain", *BRIEF, "--out", "out").refused("no whole run")
+    assert cli("train", "plain", *BRIEF, "--out", "out", "--overwrite").status == 0
+    assert Path("out/weights.safetensors").read_bytes() == whole
+
+
 def test_generate_leaves_a_users_own_pool_alone(cli, trained):
     Path("out").mkdir()
     Path("out/pool.npz").write_text("mine")

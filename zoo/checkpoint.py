@@ -22,7 +22,12 @@ class Checkpoint:
     def read(self) -> dict[str, Any] | None:
         if not self.path.exists():
             return None
-        saved = load_torch_file(self.path)
+        try:
+            saved = load_torch_file(self.path)
+        except InputError as error:
+            if self.overwrite:
+                return None
+            raise InputError(f"{error}; choose another folder, or use --overwrite") from error
         if not isinstance(saved, dict) or (saved.get("format"), saved.get("identity")) != (FORMAT, self.identity):
             if self.overwrite:
                 return None

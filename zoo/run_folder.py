@@ -1,6 +1,7 @@
 """A run's folder: whether it holds this run already, what may be replaced, and the files that a run leaves."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from safetensors.torch import save_file
 
 from harness.data import Data
 from harness.errors import InputError
-from harness.storage import replacing, write_text
+from harness.storage import file_sha256, replacing, write_text
 from zoo import recipes
 from zoo.card import CARD_FILE, LOG_FILE, WEIGHTS_FILE, Card
 from zoo.recipe import Recipe
@@ -24,7 +25,12 @@ class RunFolder:
 
     @property
     def card(self) -> Card | None:
-        return Card.read(self.path / CARD_FILE) if (self.path / CARD_FILE).exists() else None
+        """Of the finished model here, if it is whole."""
+        with suppress(InputError, OSError):
+            card = Card.read(self.path / CARD_FILE)
+            if card.weights_sha256 == file_sha256(self.path / WEIGHTS_FILE):
+                return card
+        return None
 
     def finished(
         self, recipe: Recipe, data: Data, inputs: list[str], parents: Mapping[str, Path], overwrite: bool
@@ -38,10 +44,11 @@ class RunFolder:
                 return card
             obstacle = "a model trained with other settings, code or data"
         else:
-            files = [name for name in (WEIGHTS_FILE, BEST_FILE, LAST_FILE, LOG_FILE) if (self.path / name).exists()]
-            if not files or (self.path / STATE_FILE).exists():  # whose owner is checked when it is read
+            # A kill can leave the others beside a state, whose owner is checked when it is read.
+            others = () if (self.path / STATE_FILE).exists() else (WEIGHTS_FILE, BEST_FILE, LAST_FILE, LOG_FILE)
+            if not (files := [name for name in (CARD_FILE, *others) if (self.path / name).exists()]):
                 return None
-            obstacle = f"{', '.join(files)}, which no run of `train` left there"
+            obstacle = f"{', '.join(files)}, which is no whole run of `train`"
         if not overwrite:
             raise InputError(f"{self.path} holds {obstacle}; choose another folder, or use --overwrite")
         return None
