@@ -104,7 +104,7 @@ def accuracy_if_better(data: Data, predictions: Tensor, classify: Classify) -> f
 
 
 def _by_luck(labels: Tensor, predictions: Tensor) -> float:
-    """What a change reaches that only pulls the answers towards the classes of which the data has many."""
+    """The accuracy reached by merely pulling the answers towards the classes that are common in the data."""
     classes, counts = labels.unique(return_counts=True)
     correct, commonest = predictions == labels, _commonest_share(labels)
     elsewhere = ~correct & ~torch.isin(predictions, classes[RARE * counts > counts.max()])
