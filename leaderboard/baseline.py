@@ -51,6 +51,8 @@ class Baseline:
             raise InputError(
                 f"{folder} was measured by version {record.protocol_version} of {record.protocol}; upgrade epsboard"
             )
+        if record.protocol == "replay":
+            raise InputError(f"{folder} only replayed given images, and a baseline needs a protocol that attacks")
         best = outcomes_of(record)
         if (folder / BEST_FILE).exists() and _stamp(record) in (stored := Best.read(folder / BEST_FILE)).stamps:
             if any(len(column) != record.n for column in stored.outcomes.values()):
@@ -59,11 +61,12 @@ class Baseline:
         return cls(folder, record, best)
 
     def move_to(self, result: "Result") -> None:
-        best = self.best | {
-            kind: column
-            for kind, column in outcomes_of(result.record).items()
-            if kind not in self.best or column.sum() >= self.best[kind].sum()
-        }
+        best = dict(self.best)
+        if result.record.protocol_version != self.record.protocol_version:
+            del best["robust"]  # what a weaker attack left is no mark for later models
+        for kind, column in outcomes_of(result.record).items():
+            if kind not in best or column.sum() >= best[kind].sum():
+                best[kind] = column
         # With both stamps, it holds whether or not a kill comes before the result is saved.
         stamps = [_stamp(self.record), _stamp(result.record)]
         Best(stamps=stamps, outcomes={kind: column.tolist() for kind, column in best.items()}).write(

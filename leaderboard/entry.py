@@ -9,13 +9,14 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 import yaml
-from pydantic import AfterValidator, Field, PositiveInt, field_validator
+from pydantic import AfterValidator, Field, PositiveInt, field_validator, model_validator
 
 from harness.errors import InputError, blamed_on
-from harness.record import RECORD_FILE, Finding, Record, Sha256
+from harness.record import PROTOCOL_VERSIONS, RECORD_FILE, Finding, Record, Sha256
 from harness.storage import Document, Frozen
 from leaderboard.heads import head_of
 from zoo.card import ExtraData, pretrained_names
+from zoo.methods import METHODS
 from zoo.spec import ModelSpec
 
 ENTRY_FILE = "entry.json"
@@ -25,6 +26,13 @@ BUNDLE = "model"  # the folder for an entry's own weights and code
 BOARD_PROTOCOLS = ("pgd", "adaptive")
 NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9._+-]{0,98}[A-Za-z0-9])?")
 MAX_DETAILS_BYTES = 2**16
+OURS = "our own recipe, not like for like"
+
+
+def superseded(protocol: str, version: int) -> str:
+    """Words for a figure from an earlier version of its protocol; none for a current one."""
+    current = PROTOCOL_VERSIONS.get(protocol, version)
+    return f"version {version} of {protocol}, which is weaker than the current version {current}" * (version < current)
 
 
 def checked_name(name: str) -> str:
@@ -77,7 +85,7 @@ class Details(Frozen):
 class _TextLoader(yaml.BaseLoader):
     """Every value stays text, so that a title such as `no` or `1.10` is not reinterpreted."""
 
-    def construct_scalar(self, node: yaml.ScalarNode | yaml.MappingNode) -> str:
+    def construct_scalar(self, node: Any) -> str:
         # JSON escapes a character such as an emoji as two surrogates, which YAML leaves apart.
         return str(super().construct_scalar(node)).encode("utf-16", "surrogatepass").decode("utf-16")
 
@@ -105,8 +113,7 @@ def read_details(path: Path | None, options: Mapping[str, Any], defaults: Mappin
 
 
 class Entry(Document):
-    # Format 1 lacks `seed` and `hardware`, and 2 lacks `caveat` and `heads`. They are read with those unstated.
-    format: Annotated[Literal[1, 2, 3], AfterValidator(lambda _: 3)] = 3  # type: ignore[assignment]
+    format: Literal[3] = 3  # type: ignore[assignment]
     name: Name
     details: Details
     model: ModelSpec  # local files are relative to the entry's folder
@@ -120,6 +127,16 @@ class Entry(Document):
     rerun: list[str]
     evaluations: list[Name]  # folders beside this file
     heads: dict[PositiveInt, Sha256] = Field(default_factory=dict)  # the hash of the first so many examples
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrated(cls, stored: Any) -> Any:
+        """Format 1 lacks `seed` and `hardware`. Formats 1 and 2 lack `caveat`, `heads` and library preprocessing."""
+        if not isinstance(stored, dict) or stored.get("format") not in (1, 2):
+            return stored
+        method = METHODS.get(str(stored.get("recipe")))
+        model = ModelSpec.model_validate(stored.get("model")).as_released()
+        return {"caveat": OURS if method and method.ours else ""} | stored | {"format": 3, "model": model}
 
     @property
     def has_weights(self) -> bool:

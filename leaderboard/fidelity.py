@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from leaderboard.entry import OURS
 from leaderboard.published import table_1
 from zoo import recipes
 from zoo.recipe import Recipe
 
-OURS = "our own recipe, not like for like"
 # Settings that do not change what is learned.
 INCIDENTAL = {"seed", "compile", "monitor"}
 HELD_OUT = "1,000 training images are held out for validation."

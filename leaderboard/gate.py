@@ -10,6 +10,7 @@ from harness.data import Data, as_data, data_of
 from harness.evaluation import evaluate
 from harness.record import PERTURBATIONS_FILE
 from harness.result import Result, load_perturbations
+from harness.run import EOT_DRAWS
 from leaderboard.baseline import Baseline
 from leaderboard.regression import Limits, compare
 from leaderboard.reports import Report
@@ -30,6 +31,7 @@ def check(
         protocol=record.protocol,
         seed=record.seed if seed is None else seed,
         replay=load_perturbations(stored, data) if stored.exists() else None,
+        eot_draws=max(EOT_DRAWS, record.options.eot_draws or 0),
         certify="certified" in baseline.best or limits.floors["certified"] > 0,
         allow_chance=True,  # a ruined model is a regression, not bad input
         **options,

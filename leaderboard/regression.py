@@ -8,6 +8,7 @@ from harness.errors import InputError, blamed_on
 from harness.record import Record
 from harness.statistics import paired_p
 from leaderboard.baseline import Baseline, outcomes_of
+from leaderboard.entry import superseded
 from leaderboard.reports import Check, Report
 from leaderboard.table import SIGNIFICANCE
 
@@ -76,6 +77,22 @@ def _against_accepted(kind: str, last: np.ndarray, best: np.ndarray, after: np.n
     return check
 
 
+def _across_versions(
+    baseline: Baseline, record: Record, limits: Limits, checks: list[Check], older: str
+) -> list[Check]:
+    """The attack has grown stronger, so a pass stands, but a loss of robustness need not be the model's."""
+    stale = f"the baseline was measured by {older}"
+    remedy = f"measure the baseline's model again, with `epsboard evaluate --out {baseline.folder} --overwrite`"
+    failed = {check.name for check in checks if not check.passed}
+    doubtful = failed & {"robust accuracy", "gradient masking"}
+    same = (record.model, record.predictions) == (baseline.record.model, baseline.record.predictions)
+    if same and failed and failed == doubtful and record.robust_accuracy >= limits.floors["robust"]:
+        found = f"{record.robust_accuracy:.2%} robust, not {baseline.record.robust_accuracy:.2%}"
+        raise InputError(f"no verdict: {stale}. The weights are the same, and that finds {found}; {remedy}")
+    advice = f"the model may not be to blame; to find out, {remedy}" if doubtful else "--update renews it"
+    return [*checks, Check("protocol version", True, f"{stale}; {advice}", can_fail=False)]
+
+
 def compare(baseline: Baseline, record: Record, limits: Limits) -> Report:
     last, nothing = outcomes_of(baseline.record), np.zeros(record.n, bool)
     checks = [
@@ -84,4 +101,10 @@ def compare(baseline: Baseline, record: Record, limits: Limits) -> Report:
     ]
     new_flags = sorted(record.masking_flags - baseline.record.masking_flags)
     detail = f"new flags: {', '.join(new_flags)}" if new_flags else "no new flags"
-    return Report(record, [*checks, Check("gradient masking", not new_flags, detail)])
+    checks.append(Check("gradient masking", not new_flags, detail))
+    if older := superseded(baseline.record.protocol, baseline.record.protocol_version):
+        checks = _across_versions(baseline, record, limits, checks, older)
+    if baseline.record.options.surrogate:
+        detail = "the baseline was also attacked through a surrogate; its examples were replayed, but no new ones made"
+        checks.append(Check("surrogate", True, detail, can_fail=False))
+    return Report(record, checks)

@@ -26,6 +26,10 @@ class Check:
     detail: str
     can_fail: bool = True
 
+    @property
+    def outcome(self) -> str:
+        return "FAIL" if not self.passed else "pass" if self.can_fail else "note"
+
 
 @dataclass(frozen=True)
 class Report:
@@ -37,11 +41,12 @@ class Report:
         return all(check.passed for check in self.checks)
 
     def __str__(self) -> str:
-        return "\n".join(f"{'pass' if check.passed else 'FAIL'}  {check.name}: {check.detail}" for check in self.checks)
+        return "\n".join(f"{check.outcome}  {check.name}: {check.detail}" for check in self.checks)
 
     def markdown(self) -> str:
         rows = [
-            [check.name, "pass" if check.passed else "**FAIL**", markdown_text(check.detail)] for check in self.checks
+            [check.name, check.outcome if check.passed else "**FAIL**", markdown_text(check.detail)]
+            for check in self.checks
         ]
         heading = f"## Robustness check {'passed' if self.passed else 'failed'}"
         table = markdown_rows([["Check", "Outcome", "Detail"], *rows])

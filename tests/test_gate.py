@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -14,7 +15,7 @@ from harness.record import Record
 from leaderboard import gate
 from leaderboard.baseline import Baseline
 from leaderboard.regression import Limits
-from tests.entries import EPS, examples, linear, on_disk, truly_robust
+from tests.entries import EPS, call_robust, edit, examples, linear, on_disk, truly_robust
 
 BASE = Path("base")
 
@@ -96,3 +97,39 @@ def test_an_entrys_own_folder_gates_but_is_never_updated(cli):
     assert cli(*command, folder, "--update").refused("belongs to the entry mine")
     shutil.copytree(folder, BASE)
     assert cli(*command, BASE, "--update").status == 0
+
+
+def baseline_of_a_weaker_version(missed):
+    evaluate(linear(), *examples(100), eps=EPS, out=BASE)
+    call_robust(BASE, set(np.flatnonzero(~truly_robust(linear(), 100))[:missed].tolist()))
+    edit(BASE / "result.json", protocol_version=2)
+
+
+def test_what_a_weaker_version_missed_is_not_blamed_on_the_model(cli):
+    baseline_of_a_weaker_version(missed=10)
+    command = ["check", *on_disk(100), "--baseline", BASE]
+    assert cli(*command).refused("no verdict: the baseline was measured by version 2 of adaptive")
+    assert cli(*command, "--min-robust", 0.99).status == 1
+    on_disk(100, linear(noise=1e-4))
+    other = cli(*command)
+    assert (other.status, "the model may not be to blame" in other.out) == (1, True)
+
+
+def test_a_pass_against_a_weaker_version_says_so_and_renews_the_mark(cli):
+    baseline_of_a_weaker_version(missed=2)
+    outcome = cli("check", *on_disk(100), "--baseline", BASE, "--update")
+    assert (outcome.status, "note  protocol version" in outcome.out) == (0, True)
+    assert (Baseline.read(BASE).best["robust"] == truly_robust(linear(), 100)).all()
+    assert "version" not in cli("check", *on_disk(100), "--baseline", BASE).out
+
+
+def test_a_result_without_an_attack_is_no_baseline(cli):
+    evaluate(linear(), *examples(40), eps=EPS, protocol="replay", out=BASE)
+    assert cli("check", *on_disk(40), "--baseline", BASE).refused("a protocol that attacks")
+
+
+def test_a_random_model_gets_as_many_draws_as_its_baseline():
+    model = linear()
+    model.register_forward_hook(lambda _, __, logits: logits + 0.01 * torch.randn_like(logits))
+    evaluate(model, *examples(8), eps=EPS, protocol="fgsm", eot_draws=45, out=BASE)
+    assert gate.check(model, BASE, as_data(*examples(8)), Limits())[1].record.options.eot_draws == 45
