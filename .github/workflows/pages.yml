@@ -18,7 +18,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
-      - run: python -m pip install ".[timm]"
+      - run: python -m pip install ".[timm,transformers]"
       - run: python -m leaderboard site --out site --data cifar10
       - uses: actions/upload-pages-artifact@v3
         with:

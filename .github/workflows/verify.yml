@@ -23,7 +23,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
-      - run: python -m pip install "./verifier[timm]"
+      - run: python -m pip install "./verifier[timm,transformers]"
       - name: Verify each entry that changed
         shell: bash
         env:
@@ -42,6 +42,7 @@ jobs:
               exit 1
             fi
           }
+          field() { python -c "import json, sys; print(json.load(sys.stdin.buffer)$2)" <"$1"; }
           git -C submission diff --no-renames --name-only -z "$BASE...HEAD" >paths
           : >names
           while IFS= read -r -d '' path; do
@@ -64,12 +65,12 @@ jobs:
               needs_review "$name" "is removed, or is not an entry"
               continue
             fi
-            scale=$(jq -r '.scale // ""' "$entry/entry.json")
+            scale=$(field "$entry/entry.json" '.get("scale", "")')
             [ -z "$scale" ] || needs_review "$name" "is a row of the zoo"
             # A record that is dropped may have held the examples that lowered the figure.
             dropped=$(git -C submission diff --no-renames --diff-filter=D --name-only "$BASE...HEAD" -- "results/$name")
             [ -z "$dropped" ] || needs_review "$name" "loses files"
-            data=$(jq -r .data.source "$entry/adaptive/result.json")
+            data=$(field "$entry/adaptive/result.json" '["data"]["source"]')
             [[ $data =~ ^[a-z0-9-]+$ ]] || data=${DATA:-cifar10}
             # In an empty folder a data set's name cannot be taken for a path.
             (cd "$(mktemp -d)" && epsboard verify "$entry" --data "$data" ${RUN_CODE:+"$RUN_CODE"} ${REVIEWED:+"$REVIEWED"} </dev/null)
