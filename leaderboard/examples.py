@@ -3,7 +3,6 @@
 import base64
 import io
 from collections.abc import Sequence
-from functools import cache
 
 import numpy as np
 import torch
@@ -11,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from harness.cluster import Cluster
-from harness.data import Data, load_data
+from harness.data import Data, data_of
 from harness.errors import InputError
 from harness.evaluation import evaluate
 from harness.record import PERTURBATIONS_FILE
@@ -62,19 +61,16 @@ def _examples(scored: Scored, data: Data) -> list[Example]:
 
 def examples_of(entries: Sequence[Scored], source: str | Data, run_code: bool = False) -> dict[str, list[Example]]:
     """For each entry that was measured on this data, and whose model needs no download and no unread code."""
-
-    @cache
-    def head(n: int, image_size: int | None) -> Data:
-        return whole(image_size)[:n]
-
-    @cache
-    def whole(image_size: int | None) -> Data:
-        return source if isinstance(source, Data) else load_data(source, "test", None, image_size)
-
-    heads = [(scored, head(scored.main.n, scored.main.data.image_size)) for scored in entries]
-    matched = [(scored, data) for scored, data in heads if data.sha256 == scored.main.data.sha256]
-    if entries and not matched and isinstance(source, str):
-        raise InputError(f"no entry was measured on the images of {source}")
+    found: dict[str, Data] = {}
+    refusals = []
+    for sha256, record in {scored.main.data.sha256: scored.main for scored in entries}.items():
+        try:
+            found[sha256] = data_of(record, source)
+        except InputError as refusal:
+            refusals.append(refusal)
+    if refusals and not found and isinstance(source, str):
+        raise InputError(f"no entry was measured on the images of {source}: {refusals[0]}")
+    matched = [(scored, found[scored.main.data.sha256]) for scored in entries if scored.main.data.sha256 in found]
     return {
         scored.entry.name: _examples(scored, data)
         for scored, data in matched

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 import pandas as pd
 
 from harness.threat import Threat
+from leaderboard.entry import superseded
 from leaderboard.study import Study
 from leaderboard.table import sections
 from zoo.methods import FAMILIES
@@ -91,7 +92,8 @@ def _caption(section: pd.DataFrame) -> str:
 
 def _each_section(table: pd.DataFrame, heading: Callable[[str], str], body: Callable[[pd.DataFrame], str]) -> str:
     parts = sections(table)
-    return "\n".join((heading(_caption(part)) if len(parts) > 1 else "") + body(part) for part in parts)
+    captioned = len(parts) > 1 or any(superseded("adaptive", version) for version in table["protocol_version"])
+    return "\n".join((heading(_caption(part)) if captioned else "") + body(part) for part in parts)
 
 
 def to_markdown(table: pd.DataFrame) -> str:

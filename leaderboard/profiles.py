@@ -22,7 +22,8 @@ def curve(model: nn.Module, data: Data, norm: str, radii: Sequence[float], seed:
 
 
 def checklist(model: nn.Module, data: Data, main: Record) -> list[Finding]:
-    return diagnose(model, data[:SAMPLE], None, main.threat.norm, main.threat.eps, main.seed, allow_chance=True)
+    sample = data.head(min(SAMPLE, len(data)))
+    return diagnose(model, sample, None, main.threat.norm, main.threat.eps, main.seed, allow_chance=True)
 
 
 def add_profile(folder: Path, source: str | None = None, run_code: bool = False) -> Scored:

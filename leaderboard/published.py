@@ -11,7 +11,7 @@ import pandas as pd
 from harness.errors import InputError, blamed_on
 from harness.record import DataInfo
 from harness.storage import write_text
-from leaderboard.entry import Scored
+from leaderboard.entry import Scored, superseded
 from leaderboard.exports import percent
 from zoo.methods import METHODS
 
@@ -77,10 +77,12 @@ def robustbench_file(scored: Scored) -> tuple[str, str]:
     run = [scored.records[name] for name in ("reference", "autoattack") if name in scored.records]
     standard = max(run, key=lambda record: record.n, default=None)
     protocols = (name + f" (the first {r.n} only)" * (r.n < main.n) for name, r in scored.records.items())
+    outdated = (superseded(record.protocol, record.protocol_version) for record in scored.records.values())
     notes = [
         f"{ROBUSTBENCH_MARK} on {main.n} examples, with {', '.join(protocols)}.",
         # RobustBench's readers need a number there.
         "AutoAttack was not run: autoattack_acc is the worst case over these." * (not standard),
+        *(f"It rests on {words}." for words in outdated if words),
         scored.entry.caveat,
     ]
     info = {

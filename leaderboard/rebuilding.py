@@ -1,17 +1,18 @@
 """From an entry back to its model, with nothing but what the entry holds or names in public."""
 
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from torch import nn
 
 from harness.data import Data
 from harness.errors import InputError
-from harness.hardware import best_device
 from harness.subject import weights_sha256
 from leaderboard.entry import BUNDLE, Scored
 from zoo.card import pretrained_names
 from zoo.downloads import is_remote
-from zoo.models import load_model
+from zoo.libraries import saved_place
+from zoo.models import load_for
 from zoo.spec import ModelSpec
 
 
@@ -24,7 +25,7 @@ def located(spec: ModelSpec, folder: Path) -> ModelSpec:
     """A stored spec, with its local files found in the entry's folder."""
     local = {
         field: str(folder / value)
-        for field in ("model", "weights")
+        for field in ("model", "weights", "class_names")
         if (value := getattr(spec, field)) and _bundled(value)
     }
     return spec.model_copy(update=local)
@@ -32,7 +33,8 @@ def located(spec: ModelSpec, folder: Path) -> ModelSpec:
 
 def check_self_contained(spec: ModelSpec, folder: Path) -> None:
     """What lies elsewhere on one machine is missing on the next."""
-    local = spec.runs_code or (spec.model not in pretrained_names() and Path(spec.model).expanduser().exists())
+    place = Path(saved_place(spec.model) or spec.model).expanduser()
+    local = spec.runs_code or (spec.model not in pretrained_names() and place.exists())
     outside = [spec.model] if local and not _bundled(spec.model) else []
     if spec.weights and not is_remote(spec.weights) and not _bundled(spec.weights):
         outside.append(spec.weights)
@@ -62,5 +64,4 @@ def weights_at_hand(scored: Scored) -> bool:
 def rebuild(scored: Scored, data: Data) -> nn.Module:
     if not scored.entry.has_weights:
         raise InputError(f"the weights of {scored.entry.name} are not shipped; its page says how to train them")
-    spec = located(scored.entry.model, scored.folder)
-    return load_model(spec, data.shape, scored.main.model.classes).model.to(best_device())
+    return load_for(located(scored.entry.model, scored.folder), replace(data, classes=scored.main.model.classes)).model

@@ -1,5 +1,6 @@
 """A submitter's Python, built as a stranger would build it: in a fresh process, from the entry's files alone."""
 
+import json
 import os
 import shutil
 import site
@@ -12,13 +13,13 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from harness.calling import engine_for
 from harness.errors import InputError, blamed_on, summary
-from harness.evaluation import forward_of
 from harness.hardware import best_device
 from harness.storage import cache_folder
-from harness.subject import borrowed, weights_sha256
+from harness.subject import weights_sha256
 from leaderboard.entry import BUNDLE
 from leaderboard.rebuilding import located
 from zoo.models import load_model
@@ -27,6 +28,17 @@ from zoo.spec import ModelSpec
 PACKAGES = [Path(__file__).resolve().parents[1] / name for name in ("harness", "zoo", "leaderboard")]
 SYSTEM = "/proc", "/sys", "/dev", "/etc", "/usr", "/System"
 VERDICT_FILE = "verdict"
+TOLERANCE = 1e-3  # of the logits
+
+
+def _answers(model: nn.Module, shape: tuple[int, int, int]) -> Tensor:
+    images = torch.rand(2, *shape, generator=torch.Generator().manual_seed(0)).to(best_device())
+    with blamed_on("its forward pass fails"), engine_for(model, images) as engine:
+        return engine.outputs(images).float().cpu()
+
+
+def _alike(first: Tensor, second: Tensor) -> bool:
+    return first.shape == second.shape and torch.allclose(first, second, TOLERANCE, TOLERANCE, equal_nan=True)
 
 
 def rehearse(spec: ModelSpec, files: Mapping[str, Path], model: nn.Module, shape: tuple[int, int, int]) -> None:
@@ -37,9 +49,13 @@ def rehearse(spec: ModelSpec, files: Mapping[str, Path], model: nn.Module, shape
         for file, path in files.items():
             shutil.copyfile(path, folder / BUNDLE / file)
         paths = os.pathsep.join([str(PACKAGES[0].parent), *filter(None, [os.environ.get("PYTHONPATH")])])
-        arguments = [spec.model_dump_json(), weights_sha256(model), *map(str, shape)]
+        answers = _answers(model, shape)
+        # A model that draws from a generator of its own does not even agree with itself.
+        expected = answers.tolist() if _alike(answers, _answers(model, shape)) else None
+        task = json.dumps([spec.model_dump(), weights_sha256(model), shape, expected])
         child = subprocess.run(
-            [sys.executable, "-m", __name__, *arguments],
+            [sys.executable, "-m", __name__],
+            input=task.encode(),
             cwd=folder,
             env=os.environ | {"PYTHONPATH": paths},
             capture_output=True,
@@ -56,14 +72,14 @@ def rehearse(spec: ModelSpec, files: Mapping[str, Path], model: nn.Module, shape
 
 def _private(paths: set[str], folder: Path) -> list[Path]:
     """Those that are files which a stranger lacks. Downloads count as public."""
-    caches = [cache_folder(), torch.hub.get_dir(), os.environ.get("HF_HOME", Path.home() / ".cache" / "huggingface")]
+    caches = [cache_folder(), torch.hub.get_dir(), os.environ.get("HF_HOME", "~/.cache/huggingface")]
     installed = [sys.prefix, sys.base_prefix, site.getusersitepackages(), *PACKAGES, *SYSTEM]
-    public = [Path(root).resolve() for root in (folder, *caches, *installed)]
+    public = [Path(str(root)).expanduser().resolve() for root in (folder, *caches, *installed)]
     found = (Path(path).resolve() for path in paths if Path(path).is_file())
     return sorted(path for path in found if not any(map(path.is_relative_to, public)))
 
 
-def _problem(spec: ModelSpec, sha256: str, shape: tuple[int, int, int]) -> str:
+def _problem(spec: ModelSpec, sha256: str, shape: tuple[int, int, int], expected: list[list[float]] | None) -> str:
     folder, read = Path.cwd(), set[str]()
     spec = located(spec, folder)
 
@@ -86,17 +102,15 @@ def _problem(spec: ModelSpec, sha256: str, shape: tuple[int, int, int]) -> str:
         model = load_model(spec, shape).model
         if weights_sha256(model) != sha256:
             return "built again, the model has other weights"
-        # A pass may import or read too.
-        with blamed_on("its forward pass fails"), borrowed(model, best_device()) as net, torch.no_grad():
-            forward_of(net)(torch.full((2, *shape), 0.5, device=best_device()))
+        answers = _answers(model, shape)  # a pass may import or read too
     except InputError as error:
         return summary(error).replace(f"{folder}{os.sep}", "")
-    private = _private(read, folder)
-    return f"it reads {private[0]}" if private else ""
+    if private := _private(read, folder):
+        return f"it reads {private[0]}"
+    return "built again, it gives other logits" if expected and not _alike(answers, torch.tensor(expected)) else ""
 
 
 if __name__ == "__main__":
-    stored, expected, channels, height, width = sys.argv[1:]
+    stored, sha256, shape, expected = json.load(sys.stdin)
     out = Path(VERDICT_FILE).resolve()
-    problem = _problem(ModelSpec.model_validate_json(stored), expected, (int(channels), int(height), int(width)))
-    out.write_text(problem, encoding="utf-8")
+    out.write_text(_problem(ModelSpec.model_validate(stored), sha256, tuple(shape), expected), encoding="utf-8")

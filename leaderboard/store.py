@@ -59,13 +59,20 @@ def read_entry(folder: Path) -> Scored:
 
 
 def write_table(results: Path, path: Path) -> None:
+    _check_table_is_ours(path)
     write_text(path, to_csv(measured_table(read_entries(results))))
+
+
+def _check_table_is_ours(path: Path) -> None:
+    if path.exists() and path.stat().st_size and b"robust_low" not in path.read_bytes():
+        raise InputError(f"{path} is a table that epsboard did not write; move it, or choose another folder")
 
 
 @contextmanager
 def drafting(results: Path, name: str, overwrite: bool) -> Iterator[Path]:
     """Yield a folder to fill, which becomes the entry if the block ends well, and is kept for resuming if not."""
     work, target = results / WORK / checked_name(name).lower(), results / name
+    _check_table_is_ours(results / TABLE_FILE)
     with claim_folder(work):
         write_text(results / WORK / ".gitignore", "*\n")
         with _locked(results):

@@ -1,7 +1,7 @@
 """From a model to an entry."""
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import cache
 from itertools import count
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from harness.cluster import Cluster
 from harness.data import Data
+from harness.data.sampling import sample_rows
 from harness.errors import InputError
 from harness.evaluation import evaluate
 from harness.identity import Identity
@@ -25,15 +26,23 @@ from leaderboard.heads import SHORT_BOARD
 from leaderboard.rebuilding import check_same_model
 from zoo.card import CARD_FILE, LOG_FILE, trained_folder
 from zoo.downloads import fetch, is_remote
+from zoo.libraries import saved_place
 from zoo.spec import ModelSpec
 
 MAX_BUNDLED_BYTES = 50 * 2**20  # GitHub warns of larger files
 
 
 def portable(
-    spec: ModelSpec, weights: Path | None, url: str | None, limit: float = MAX_BUNDLED_BYTES
+    spec: ModelSpec,
+    weights: Path | None,
+    url: str | None,
+    limit: float = MAX_BUNDLED_BYTES,
+    config: Sequence[Path] = (),
 ) -> tuple[ModelSpec, dict[str, Path]]:
-    """The spec as an entry stores it, and the local files that go into the entry with it."""
+    """The spec as an entry stores it, and the local files that go into the entry with it.
+
+    `weights` and `config` are the files that the model was loaded from.
+    """
     files: dict[str, Path] = {}
     changes: dict[str, str | None] = {"sha256": file_sha256(weights) if weights else None}
     if spec.runs_code:
@@ -41,12 +50,20 @@ def portable(
         files["model.py"], changes["model"] = Path(file).expanduser(), f"{BUNDLE}/model.py:{factory}"
     elif folder := trained_folder(spec.model):
         files[CARD_FILE], changes["model"] = folder / CARD_FILE, BUNDLE
+    elif config:
+        files, changes["model"] = {path.name: path for path in config}, BUNDLE
+    # Names between commas need no file, and may be too long to ask the system about.
+    if spec.class_names and "," not in spec.class_names and (names := Path(spec.class_names).expanduser()).is_file():
+        files["classes.txt"], changes["class_names"] = names, f"{BUNDLE}/classes.txt"
+    published = is_remote(spec.weights or saved_place(spec.model) or "") or (
+        not spec.weights and spec.model.startswith("robustbench:")
+    )
     if url:
         if not is_remote(url):
             raise InputError(f"--weights-url must start with https:// or hf:, but is {url}")
         fetch(url, changes["sha256"])
         changes["weights"] = url
-    elif weights and not is_remote(spec.weights or "") and (spec.weights or not spec.model.startswith("robustbench:")):
+    elif weights and not published:
         if weights.stat().st_size > limit:
             raise InputError(f"{weights} is too large to go into an entry; host it, and say where with --weights-url")
         name = "weights.safetensors" if weights.suffix == ".safetensors" else "weights.pt"
@@ -71,12 +88,12 @@ def add_entry(
 ) -> Scored:
     """Run the entry's evaluations and put it in place. Takes the options of `evaluate`; a killed call resumes.
 
-    `first` limits protocols other than the board's to so many examples. An entry that is replaced by one of the same
-    model hands on all that it had found. With `reuse`, such an entry needs no `overwrite`, and its current evaluations
-    are not run again.
+    `first` limits protocols other than the board's to so many examples, where those are a fair sample. An entry that is
+    replaced by one of the same model hands on all that it had found. With `reuse`, such an entry needs no `overwrite`,
+    and its current evaluations are not run again.
     """
     cluster, target = cluster or Cluster.join(), results / entry.name
-    counts = {name: (first or {}).get(name, len(data)) for name in entry.evaluations if name not in BOARD_PROTOCOLS}
+    counts = {name: n for name, n in (first or {}).items() if name not in BOARD_PROTOCOLS and _is_fair_head(data, n)}
 
     @cache
     def clean(n: int) -> Record:
@@ -120,6 +137,11 @@ def add_entry(
     return cluster.from_leader(lambda: store.read_entry(target))
 
 
+def _is_fair_head(data: Data, n: int) -> bool:
+    """The first examples of a file that is sorted by class do not stand for it."""
+    return n < len(data) and isinstance(sample_rows(data.labels, n, data.source, data.in_turn), slice)
+
+
 def _identity(clean: Record, protocol: str, certify: bool) -> Identity:
     """That of the evaluation which would follow a clean pass."""
     options = clean.identity.options.model_copy(update={"certify": certify})
@@ -160,7 +182,8 @@ def _drop_other_work(draft: Path, identity: str) -> None:
 
 
 def _write_entry(entry: Entry, draft: Path, evaluations: list[str], data: Data) -> None:
-    counts = {SHORT_BOARD, *(Record.read(draft / name / RECORD_FILE).n for name in evaluations)}
+    counts = {Record.read(draft / name / RECORD_FILE).n for name in evaluations}
+    counts |= {SHORT_BOARD} if _is_fair_head(data, SHORT_BOARD) else set()
     heads = {n: data[:n].sha256 for n in sorted(counts) if n < len(data)}
     entry.model_copy(update={"evaluations": evaluations, "heads": heads}).write(draft / ENTRY_FILE)
 

@@ -16,6 +16,7 @@ COLUMNS = [
     "pgd_accuracy", "autoattack_accuracy", "adaptive_accuracy", "certified_accuracy",
     "flags", "extra_data", "architecture", "parameters", "train_seconds", "recipe", "seed", "hardware",
     "autoattack_n", "reference_accuracy", "reference_n", "protocol_version", "weights", "caveat",
+    "autoattack_version",
 ]  # fmt: skip
 
 
@@ -52,6 +53,7 @@ def _row(scored: Scored, rank: int) -> dict[str, object]:
         **main.model_dump(include={"n", "clean_accuracy", "certified_accuracy", "protocol_version"}),
         **{f"{name}_accuracy": record.robust_accuracy for name, record in scored.records.items()},
         **{f"{name}_n": record.n for name, record in scored.records.items()},
+        **{f"{name}_version": record.protocol_version for name, record in scored.records.items()},
         "title": details.title or entry.name,
         "board": scored.board,
         "rank": rank,
@@ -69,7 +71,7 @@ def _row(scored: Scored, rank: int) -> dict[str, object]:
 
 
 def _table(rows: list[dict[str, object]]) -> pd.DataFrame:
-    whole_numbers = dict.fromkeys(("seed", "autoattack_n", "reference_n"), "Int64")
+    whole_numbers = dict.fromkeys(("seed", "autoattack_n", "reference_n", "autoattack_version"), "Int64")
     return pd.DataFrame(rows, columns=COLUMNS).astype(whole_numbers).astype({"train_seconds": float})
 
 

@@ -17,7 +17,7 @@ from harness.errors import InputError, blamed_on
 from harness.evaluation import evaluate
 from harness.record import NEAR_CHANCE, PERTURBATIONS_FILE, RECORD_FILE, TRAINING_IMAGES, Record
 from harness.result import load_perturbations
-from leaderboard.entry import Profile, Scored
+from leaderboard.entry import Profile, Scored, superseded
 from leaderboard.profiles import checklist, curve
 from leaderboard.rebuilding import check_may_run, check_self_contained, rebuild
 from leaderboard.store import TABLE_FILE
@@ -52,9 +52,11 @@ def verify(folder: Path, source: str | None = None, run_code: bool = False, seed
     data = data_of(scored.main, source)
     try:
         trial = _Trial(scored, rebuild(scored, data), data, secrets.randbits(31) if seed is None else seed)
-        return findings + list(trial.findings())
+        findings += trial.findings()
     except InputError as error:
         return [str(error)]
+    outdated = {superseded(record.protocol, record.protocol_version) for record in scored.records.values()} - {""}
+    return findings + [f"it was measured by {words}; submit it again" for words in sorted(outdated) if findings]
 
 
 def _table_findings(scored: Scored) -> Iterator[str]:

@@ -9,17 +9,19 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from torch import nn
 
 from harness import evaluate
-from harness.data import load_data
+from harness.data import as_data, load_data
 from harness.errors import InputError
 from harness.record import Record
 from leaderboard import store, submission, table
-from leaderboard.entry import Details, Entry, Scored, read_details
+from leaderboard.entry import OURS, Details, Entry, Scored, read_details
 from leaderboard.rehearsal import rehearse
 from leaderboard.submission import add_entry, merge_outside, portable
 from leaderboard.verification import verify
 from tests.entries import CODE, EPS, call_robust, edit, examples, linear, on_disk, truly_robust
+from zoo.card import PRETRAINED
 from zoo.spec import ModelSpec
 
 RESULTS = Path("results")
@@ -98,6 +100,90 @@ def test_entries_of_two_protocol_versions_get_a_board_each(cli):
     assert cli("export", "markdown").out.count("adaptive version") == 2
     assert cli("site").status == 0
     assert "protocol version 2" in Path("site/index.html").read_text()
+    old, new = (Path(f"site/entries/{name}.html").read_text() for name in ("old", "new"))
+    assert ("version 2 of adaptive" in old, "may be too high" in new) == (True, False)
+    shutil.rmtree(RESULTS / "new")
+    assert "adaptive version 2" in cli("export", "latex").out
+    cli("export", "robustbench", "--out", "info")
+    assert "version 2 of adaptive" in Path("info/points60/Linf/old.json").read_text()
+
+
+def test_an_entry_that_a_weaker_version_flattered_is_told_why_it_fails():
+    scored = filed()
+    edit(scored.folder / "adaptive/result.json", protocol_version=2)
+    assert not findings(scored)
+    call_robust(scored.folder / "adaptive", fallen())
+    assert "measured by version 2 of adaptive" in findings(scored)
+
+
+def test_a_page_says_which_path_ran_and_why(cli):
+    evidence = {"path": "full", "reason": "runs from <other> starts disagree", "measured": {"gain_spread": 0.27123}}
+    edit(filed().folder / "adaptive/result.json", evidence=evidence)
+    cli("site")
+    page = Path("site/entries/mine.html").read_text()
+    assert "<b>full</b> path: runs from &lt;other&gt; starts disagree (gain spread 0.271)." in page
+
+
+def test_our_own_recipe_is_marked_wherever_it_is_ranked(cli):
+    path = filed().folder / "entry.json"
+    released = {key: value for key, value in json.loads(path.read_text()).items() if key not in ("caveat", "heads")}
+    path.write_text(json.dumps(released | {"format": 2, "recipe": "speedrun", "scale": "cpu"}))
+    cli("site"), cli("export", "robustbench", "--out", "info")
+    shown = [path for path in Path().glob("[si]*/**/*.*") if path.suffix in (".html", ".csv", ".md", ".tex", ".json")]
+    assert [OURS in path.read_text() for path in shown] == [True] * 8
+    assert "mine (ours)" in next(Path("site/boards").glob("*.html")).read_text()
+
+
+@pytest.mark.parametrize(("version", "std", "resize"), [(2, (1,), False), (3, None, None)])
+def test_a_library_model_is_fed_as_when_its_entry_was_written(version, std, resize):
+    model = {"model": "timm:resnet18", "weights": "model/weights.pt"}
+    stored = {"format": version, "name": "a", "details": {}, "model": model, "rerun": [], "evaluations": []}
+    spec = Entry.model_validate_json(json.dumps(stored)).model
+    assert (spec.std, spec.resize) == (std, resize)
+
+
+def test_the_first_examples_of_a_sorted_file_stand_for_nothing():
+    images, labels = examples(1100)
+    on_disk(4)
+    stored, files = portable(SPEC, Path(SPEC.weights), None)
+    entry = Entry(name="mine", details=Details(), model=stored, rerun=[], evaluations=["pgd", "adaptive", "fgsm"])
+    data = as_data(images[labels.argsort()], labels.sort().values)
+    scored = add_entry(RESULTS, entry, files, linear(), data, first={"fgsm": 100}, eps=EPS)
+    assert (scored.records["fgsm"].n, scored.entry.heads) == (1100, {})
+
+
+def test_a_users_own_table_is_not_replaced(cli):
+    Path("leaderboard.csv").write_text("team,score\nus,1\n")
+    assert cli("submit", "fast", "--name", "x", "--results", ".", "--data", noise()).refused("did not write")
+    assert Path("leaderboard.csv").read_text() == "team,score\nus,1\n"
+
+
+def noise():
+    pixels = np.random.default_rng(0).integers(0, 256, (4, 32, 32, 3), np.uint8)
+    np.savez("noise.npz", x=pixels, y=[0, 3, 6, 9])
+    return "noise.npz"
+
+
+def test_training_images_make_no_entry(cli):
+    card = Path(shutil.copytree(PRETRAINED / "fast", "own"), "model.json")
+    edit(card, data=load_data(noise()).info.model_dump())
+    assert cli("submit", "own", "--name", "x", "--data", "noise.npz").refused("needs test images")
+    assert not store.read_entries(RESULTS)
+
+
+def test_a_saved_library_model_goes_into_its_entry_whole(cli):
+    timm = pytest.importorskip("timm")
+    settings = {"input_size": (3, 32, 32), "mean": (0.2, 0.3, 0.4)}
+    model = timm.create_model("mobilenetv3_small_050", num_classes=10, pretrained_cfg_overlay=settings)
+    timm.models._hub.save_for_hf(model, "saved", safe_serialization=True)
+    Path("names.txt").write_text("\n".join("9876543210"))
+    options = "--data", noise(), "--class-names", "names.txt", "--eps", 0
+    assert cli("submit", "saved", *options, "--name", "x").status == 0
+    shutil.rmtree("saved"), Path("names.txt").unlink()
+    scored = Scored.read(RESULTS / "x")
+    assert not findings(scored)
+    assert cli(*scored.entry.rerun[1:], "--out", "again").status == 0
+    assert not Record.read(Path("again/result.json")).identity.differences(scored.main.identity)
 
 
 @pytest.mark.parametrize("protocol", ["autoattack", "reference"])
@@ -196,6 +282,14 @@ def test_python_that_needs_the_submitters_other_files_is_refused(code, words):
     Path("linear.py").write_text(code.format(here=str(Path.cwd())) + "\n" + CODE)
     with pytest.raises(InputError, match=f"nobody else could rebuild.*{words}"):
         rehearse(*portable(SPEC, Path(SPEC.weights), None), linear(), (1, 3, 3))
+
+
+def test_python_that_computes_otherwise_without_those_files_is_refused():
+    on_disk(4)
+    model = nn.Sequential(*linear(), nn.Softmax(1))
+    with pytest.raises(InputError, match="other logits"):
+        rehearse(*portable(SPEC, Path(SPEC.weights), None), model, (1, 3, 3))
+    rehearse(*portable(SPEC, Path(SPEC.weights), None), linear(), (1, 3, 3))
 
 
 def test_submit_refuses_a_model_that_loads_its_own_weights(cli):

@@ -126,7 +126,7 @@ def submit(
 
         cluster, data = Cluster.join(), open_data(spec, source, n, image_size, classes)
         loaded = open_model(spec, data)
-        stored, files = portable(spec, loaded.weights, weights_url)
+        stored, files = portable(spec, loaded.weights, weights_url, config=loaded.config)
         rerun = ["epsboard", "evaluate", *located(stored, Path("results") / name).arguments()]
         settings = {
             "--data": data.source,

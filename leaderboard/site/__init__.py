@@ -14,7 +14,7 @@ from harness.errors import InputError, blamed_on
 from harness.record import FLAGS
 from harness.storage import write_text
 from leaderboard import exports, table
-from leaderboard.entry import Scored
+from leaderboard.entry import Scored, superseded
 from leaderboard.published import TABLE_1_SOURCE, table_1
 from leaderboard.site import plots
 from leaderboard.site.figures import Example
@@ -36,6 +36,7 @@ def _templates() -> Environment:
     templates.filters |= {"percent": exports.percent, "shell": shlex.join, "colour": plots.colour_of}
     templates.tests |= {"known": pd.notna, "web_address": lambda url: url.startswith(("https://", "http://"))}
     templates.globals |= {"by_family": exports.by_family, "FLAGS": FLAGS, "SCALES": SCALES, "EXTENSIONS": EXTENSIONS}
+    templates.globals["superseded"] = superseded
     return templates
 
 
@@ -84,7 +85,6 @@ def _boards(entries: Sequence[Scored]) -> list[dict[str, Any]]:
     for key, members in table.boards(entries).items():
         rows, by_name = table.board_table(members), {scored.entry.name: scored for scored in members}
         guests = {name: scored.cut_from for name, scored in by_name.items() if scored.cut_from}
-
         boards.append(
             {
                 "key": key,

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
-from leaderboard.entry import Scored
+from leaderboard.entry import OURS, Scored
 from leaderboard.site.drawing import Line, Mark, Plot, Point
 from zoo.methods import FAMILIES
 
@@ -19,13 +19,17 @@ def colour_of(family: str) -> int:
     return FAMILIES.index(family) if family in FAMILIES else NEUTRAL
 
 
+def _label(name: str, caveat: str) -> str:
+    return f"{name} (ours)" if OURS in caveat else name
+
+
 def _scatter(rows: pd.DataFrame, xs: "pd.Series[float]") -> tuple[list[Mark], str]:
     floor = 0.8 * rows["robust_accuracy"].median() if len(rows) > CROWD else 0
     shown = rows[rows["robust_accuracy"] >= floor]
     marks = [
-        Mark(name, (x, 100 * robust), colour_of(family))
-        for name, family, robust, x in zip(
-            shown["name"], shown["family"], shown["robust_accuracy"], xs[shown.index], strict=True
+        Mark(_label(name, caveat), (x, 100 * robust), colour_of(family))
+        for name, caveat, family, robust, x in zip(
+            shown["name"], shown["caveat"], shown["family"], shown["robust_accuracy"], xs[shown.index], strict=True
         )
     ]
     return marks, f"Not shown: {len(rows) - len(shown)} below {floor:.0%} robust." if len(shown) < len(rows) else ""
@@ -61,7 +65,7 @@ def over_eps(entries: Sequence[Scored], note: str = "") -> Plot:
     unit = 255 if entries[0].main.threat.eps_text.endswith("/255") else 1
     colours = [colour_of(scored.entry.details.family) for scored in entries]
     lines = [
-        Line(scored.entry.name, [(unit * eps, 100 * accuracy) for eps, accuracy in scored.curve], colour)
+        Line(_label(scored.entry.name, scored.entry.caveat), [(unit * eps, 100 * a) for eps, a in scored.curve], colour)
         for scored, colour in zip(
             entries, colours if len(set(colours)) == len(colours) else range(MAX_CURVES), strict=False
         )
