@@ -91,7 +91,7 @@ def _resizing(processor: Any, mode: str, statistics: Statistics, reverses: bool)
         return np.asarray(_processed(processor, probe(size)) * std + mean)[:: -1 if reverses else 1]
 
     def ours(size: Size, resizing: Resizing) -> np.ndarray:
-        return np.atleast_3d(np.asarray(resized(probe(size), resizing))).transpose(2, 0, 1) / 255
+        return np.atleast_3d(np.asarray(resized(probe(size), resizing)) / 255).transpose(2, 0, 1)
 
     def error(resizing: Resizing) -> float:
         sizes = [*PROBE_SIZES, *_sizes_that_show_rounding(resizing)]
