@@ -4,18 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from harness.adaptive import adaptive
-from harness.attacks.apgd import apgd
-from harness.attacks.fab import fab
 from harness.attacks.pgd import fgsm, pgd
 from harness.attacks.reference import reference
-from harness.attacks.square import square
+from harness.attacks.standard import outdoes_gradients, standard_attacks
 from harness.attacks.task import Attack, each_target
 from harness.engine import Engine, Forward
-from harness.objectives import cross_entropy, dlr
 from harness.record import Audit
 from harness.run import Run
 
-APGD_CE = apgd(lambda labels, _: cross_entropy(labels))
 # In L1, runs from different starts end far apart, so more of them count as near the boundary.
 SPARSE_SLACK = 0.1
 
@@ -31,17 +27,11 @@ def finished_in_float32(run: Run, name: str, attack: Attack, engine: Engine, sla
 
 
 def autoattack(run: Run, engine: Engine, _: Forward | None) -> None:
-    if run.judge.random:
-        run.attack("apgd-ce", each_target(APGD_CE), engine)
-        run.attack("apgd-dlr", each_target(apgd(dlr)), engine)
-        return
-    sparse = run.threat.norm == "L1"
-    finished_in_float32(run, "apgd-ce", each_target(APGD_CE, restarts=5 if sparse else 1), engine)
-    finished_in_float32(run, "apgd-t", each_target(apgd(dlr), ranks=5 if sparse else 9), engine, SPARSE_SLACK * sparse)
-    finished_in_float32(run, "fab-t", each_target(fab, ranks=9), engine)
-    # AutoAttack warns at 0.2 points, which healthy models on small images reach.
-    if finished_in_float32(run, "square", each_target(square()), engine) > max(2, 0.01 * len(run.data)):
-        run.flag("black-box-wins")
+    for name, attack in standard_attacks(run.threat.norm, run.judge.random).items():
+        slack = SPARSE_SLACK if (name, run.threat.norm) == ("apgd-t", "L1") else 0
+        broken = finished_in_float32(run, name, attack, engine, slack)
+        if name == "square" and outdoes_gradients(broken, len(run.data)):
+            run.flag("black-box-wins")
 
 
 def _package(run: Run, engine: Engine, _: Forward | None) -> None:

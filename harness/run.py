@@ -18,7 +18,7 @@ from harness.evidence import Evidence
 from harness.journal import Block, Journal
 from harness.judge import Judge
 from harness.lanes import in_lanes
-from harness.objectives import without
+from harness.objectives import margin, without
 from harness.probes import jitter
 from harness.progress import progress
 from harness.record import MISCLASSIFIED, masking
@@ -45,6 +45,8 @@ class Run:
     model: nn.Module  # as borrowed, for attacks that look inside it
     eot_draws: int = EOT_DRAWS
     evidence: Evidence | None = None
+    # Measures margins in the judge's place, where the model's outputs hide how near an example is to falling.
+    gauge: Engine | None = None
     journal: Journal | None = None
     flags: list[str] = field(default_factory=list)
     adversarial: dict[int, Tensor] = field(default_factory=dict)
@@ -77,6 +79,19 @@ class Run:
         self.latest_margins = self.margins.clone()  # as the last attack left them; `margins` are the least of all
         self.standing = self.predictions == self.data.labels
         self.broken_by = [None if correct else MISCLASSIFIED for correct in self.standing.tolist()]
+
+    def measure_with(self, gauge: Engine) -> None:
+        """Start the survivors' margins afresh, on a view of the model."""
+
+        def work(task: Task) -> Block:
+            logits = gauge.logits(task.ball.center)
+            rivals = without(logits, task.labels).topk(self.rivals.shape[1]).indices
+            return {"margins": margin(logits, task.labels), "rivals": rivals}
+
+        self.gauge, index = gauge, self.survivors
+        clean = self.collect("gauge", index, work)
+        self.rivals[index] = clean["rivals"]
+        self.clean_margins[index] = self.margins[index] = self.latest_margins[index] = clean["margins"]
 
     @property
     def survivors(self) -> Tensor:
@@ -122,7 +137,8 @@ class Run:
             points = choose(task.ball.contains(points), points.nan_to_num(0, 0, 0), task.ball.center)
             verdict = self.judge(points, task.labels, task.draws)
             broken = verdict.predictions != task.labels
-            return {"margins": verdict.margins, "broken": broken, "found": points[broken]}
+            margins = margin(self.gauge.logits(points), task.labels) if self.gauge else verdict.margins
+            return {"margins": margins, "broken": broken, "found": points[broken]}
 
         repeat, self.repeats[name] = self.repeats[name], self.repeats[name] + 1
         before = len(self.adversarial)

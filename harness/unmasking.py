@@ -1,159 +1,112 @@
-"""Views of a model that decide as it does, but have gradients that an attack can use.
+"""Which views of a model to attack. All are tried on a sample, and those that gain little are dropped."""
 
-Each view watches the torch functions that the model calls, so none needs to know how the model is built.
-"""
-
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from harness.engine import Forward
+from harness.attacks.climb import Climb
+from harness.attacks.task import Task
+from harness.draws import Draws
+from harness.engine import Engine, Forward
+from harness.fast_copy import cost_per_image, fast_engine
+from harness.journal import Block
+from harness.objectives import margin
+from harness.probes import SAME, agreement, gradient_through
+from harness.run import Run
+from harness.surrogate import imitate
+from harness.views.bypassing import bypassed, secant
+from harness.views.dequantizing import dequantized
+from harness.views.members import Inside
+from harness.views.reconnecting import attached, guided_by, smoothed, straight_through
 
-STEPS = {"round", "floor", "ceil", "trunc", "fix", "sign", "sgn"}
-LAYERS = {"conv2d", "linear", "matmul", "__matmul__", "mm"}
-SQUASHES = {"softmax", "log_softmax", "sigmoid", "tanh", "argmax"}
-
-Call = Callable[..., Any]
-Handler = Callable[[str, Call, Sequence[Any]], Any]
-
-
-class _Intercept(TorchFunctionMode):
-    def __init__(self, handler: Handler) -> None:
-        super().__init__()
-        self.handler = handler
-
-    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        return self.handler(getattr(func, "__name__", ""), lambda *given: func(*given, **(kwargs or {})), args)
-
-
-def _intercepted(forward: Forward, handler: Handler, images: Tensor) -> Tensor:
-    with _Intercept(handler):
-        return forward(images)
-
-
-def _valued_as(value: Tensor, source: Tensor) -> Tensor:
-    """Equal to `value`, with the gradient of `source`."""
-    return _Graft.apply(source, value.data)  # type: ignore[no-any-return]
+SAMPLE = 32
+MAX_MEMBERS = 4
+MAX_VIEWS = 4
+TIE, CLEARLY = 0.02, 0.1  # shares of a gain
+SMOOTHING = 2 / 255
+SECANT_STEPS = (1 / 32, 1 / 4)
+PASSES = 4000  # per example, roughly, that the full ensemble takes
 
 
-class _Graft(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, source: Tensor, value: Tensor) -> Tensor:
-        return value.clone()
+def useful_views(run: Run, surrogate: Forward | None, among: Tensor) -> tuple[Engine, dict[str, Engine]]:
+    """The engine that scores points without gradients, and the views by name, the best first."""
+    exact, sample = run.judge.engine, run.sample(among, SAMPLE, "views").sort().values
+    images = run.task(run.sample(torch.arange(len(run.data)), SAMPLE, "inside")).ball.center
+    run.seed_model("views")
+    inside = Inside.of(exact.forward, images)
+    run.meter.forward += len(images)
+    if run.masked:
+        scores = run.averaged(exact.through(inside.logits(exact.forward), noise=1e-4), images)
+        run.measure_with(scores)
+    else:
+        task = run.task(sample)
+        cost = cost_per_image(exact, task.ball.center[:1])
+        scores = fast_engine(exact, run.model, task.ball.center, task.labels, cost, len(among), PASSES)
 
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient, None
-
-
-def straight_through(forward: Forward) -> Forward:
-    """Rounding and other steps pass gradients on as the identity does (BPDA)."""
-
-    def handler(name: str, call: Call, args: Sequence[Any]) -> Any:
-        if name in STEPS and args[0].requires_grad:
-            return _valued_as(call(*args), args[0])
-        if name.removesuffix("_") in STEPS and args[0].requires_grad:
-            call(args[0].data, *args[1:])  # in place, unseen by autograd
-            return args[0]
-        return call(*args)
-
-    return lambda images: _intercepted(forward, handler, images)
-
-
-def attached(forward: Forward) -> Forward:
-    """`detach` and `no_grad` inside the model cut nothing."""
-
-    def handler(name: str, call: Call, args: Sequence[Any]) -> Any:
-        if name == "detach":
-            return args[0]
-        if name in ("numpy", "__array__"):
-            return call(args[0].data, *args[1:])
-        return None if name == "_set_grad_enabled" else call(*args)
-
-    return lambda images: _intercepted(forward, handler, images)
+    views = {"eot" if run.judge.random else "logits": scores}
+    task, tried = run.task(sample), list[Tensor]()
+    for name, forward in _candidates(run, inside, surrogate):
+        run.seed_model("views")
+        gradient = gradient_through(exact, forward, task)
+        if gradient is not None and all(agreement(gradient, earlier) < SAME for earlier in tried):
+            tried.append(gradient)
+            views.setdefault(name, (scores if run.masked else exact).through(forward, scores.exact.noise))
+    return scores, _best(run, views, sample) if len(views) > 1 else views
 
 
-def bypassed(forward: Forward) -> Forward:
-    """Gradients skip all that comes before the first layer: JPEG, NumPy, filters, quantization."""
-
-    def view(images: Tensor) -> Tensor:
-        pending = True
-
-        def handler(name: str, call: Call, args: Sequence[Any]) -> Any:
-            nonlocal pending
-            # A layer that keeps the number of values is taken for a filter, and so for preprocessing.
-            if pending and name in LAYERS and args[0].numel() == images.numel() != call(*args).numel():
-                pending = False
-                return call(_valued_as(args[0], images.reshape(args[0].shape)), *args[1:])
-            return call(*args)
-
-        return _intercepted(forward, handler, images.detach())
-
-    return view
-
-
-def smoothed(forward: Forward, noise: Callable[[Tensor], Tensor]) -> Forward:
-    """Gradients are those of a pair of nearby points, which averages fine ripples away."""
-
-    def view(images: Tensor) -> Tensor:
-        outputs = forward(images.detach())
-        if not images.requires_grad:
-            return outputs
-        offset = noise(images)
-        return _valued_as(outputs, forward((images + offset).clamp(0, 1)) + forward((images - offset).clamp(0, 1)))
-
-    return view
+def _candidates(run: Run, inside: Inside, surrogate: Forward | None) -> Iterator[tuple[str, Forward]]:
+    model = run.judge.engine.forward
+    stepless = straight_through(model)
+    uncut, logits = attached(stepless), inside.logits(model)
+    yield "eot" if run.judge.random else "logits", logits
+    yield "straight-through", inside.logits(stepless)
+    yield "attached", inside.logits(uncut)
+    yield "bypass", inside.logits(bypassed(uncut))
+    for step in SECANT_STEPS:
+        yield f"secant-{round(1 / step)}", inside.logits(secant(uncut, step))
+    yield "float", guided_by(logits, inside.logits(dequantized(stepless)))
+    if surrogate:
+        yield "transfer", guided_by(logits, surrogate)
+    if not run.masked:
+        return
+    if len(inside.members) > 1:
+        yield "members", inside.mean(uncut, inside.members)
+        for number, member in enumerate(inside.members[:MAX_MEMBERS], 1):
+            yield f"member-{number}", inside.mean(uncut, [member])
+    if not run.judge.random:
+        yield "smoothed", smoothed(inside.logits(uncut), _noise)
+        everything = run.task(run.sample(torch.arange(len(run.data)), run.block_size, "surrogate"))
+        yield "imitation", guided_by(logits, imitate(run.judge.engine.through(logits), everything, run.classes))
 
 
-def guided_by(forward: Forward, surrogate: Forward) -> Forward:
-    """The model's outputs with another network's gradients: a transfer attack that is scored at every step."""
-
-    def view(images: Tensor) -> Tensor:
-        outputs = forward(images.detach())
-        return _valued_as(outputs, surrogate(images)) if images.requires_grad else outputs
-
-    return view
+def _noise(images: Tensor) -> Tensor:
+    # Keyed by the pixels, so that it is new at every step and yet the same in any batch.
+    keys = images.detach().contiguous().view(torch.int32).flatten(1).sum(1).int()
+    return SMOOTHING * Draws(keys).normal(*images.shape[1:])
 
 
-def _class_scores(forward: Forward, images: Tensor) -> list[Tensor]:
-    """Every tensor on the way that might hold the logits, and last the output itself."""
-    seen: list[Tensor] = []
+def _best(run: Run, views: dict[str, Engine], sample: Tensor) -> dict[str, Engine]:
+    """The view that gains the most in a short climb, and those that do clearly better on some example."""
+    gauge = run.gauge or run.judge.engine
+    climb = Climb(10, draws=1 if run.judge.random else None)
 
-    def handler(name: str, call: Call, args: Sequence[Any]) -> Any:
-        output = call(*args)
-        if name in LAYERS or name in SQUASHES:
-            seen.append(output if name in LAYERS else args[0])
-        return output
+    def work(view: Engine, task: Task) -> Block:
+        points = climb(view, task, task.rivals[:, 0], task.ball.center).points
+        return {"margins": margin(gauge.logits(points), task.labels)}
 
-    outputs = _intercepted(forward, handler, images)
-    return [scores for scores in seen if scores.shape == outputs.shape and scores.is_floating_point()] + [outputs]
-
-
-def unsquashed(forward: Forward, images: Tensor) -> Forward:
-    """The logits from before a softmax or other squashing, else log-probabilities, at a moderate scale."""
-    with torch.no_grad():
-        *inner, outputs = _class_scores(forward, images)
-    top = outputs.amax(1)
-
-    def decides_alike(scores: Tensor) -> bool:
-        return bool((outputs.gather(1, scores.argmax(1, keepdim=True)).squeeze(1) == top).all())
-
-    # Searching from the end: earlier tensors may belong to one member of an ensemble.
-    places = [place for place, scores in enumerate(inner) if decides_alike(scores) and not _squashed(scores)]
-    place = places[-1] if places else -1
-    logarithm = not places and _squashed(outputs)
-
-    def logits(images: Tensor) -> Tensor:
-        scores = _class_scores(forward, images)[place].float()
-        return scores.clamp_min(1e-37).log() if logarithm else scores
-
-    with torch.no_grad():
-        scale = float(logits(images).nan_to_num(0, 0, 0).std(1).median()) / 3 or 1.0
-    return lambda images: logits(images) / scale
-
-
-def _squashed(scores: Tensor) -> bool:
-    return bool(scores.min() >= 0 and scores.max() <= 1)
+    clean = run.clean_margins[sample]
+    gains = {
+        name: clean - run.collect("contest", sample, partial(work, view))["margins"] for name, view in views.items()
+    }
+    means = {name: float(gain.mean()) for name, gain in gains.items()}
+    # The earlier views are the cheaper ones, so they win a near tie.
+    leader = next(name for name, mean in means.items() if mean >= max(means.values()) - TIE * abs(mean))
+    chosen, reached = [leader], gains[leader]
+    for name in sorted(means, key=means.__getitem__, reverse=True):
+        further = gains[name] > reached + CLEARLY * reached.abs() + gauge.noise
+        if (further | ((gains[name] > clean) & (reached <= clean))).any() and len(chosen) < MAX_VIEWS:
+            chosen.append(name)
+            reached = torch.maximum(reached, gains[name])
+    return {name: views[name] for name in chosen}

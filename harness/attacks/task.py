@@ -52,7 +52,8 @@ class Best:
         """Offer points to the given rows, which may repeat; the first of equals wins."""
         least = self.scores.scatter_reduce(0, rows, scores, "amin")
         wins = ((scores == least[rows]) & (scores < self.scores[rows])).nonzero().flatten()
-        first = torch.full_like(least, len(rows), dtype=torch.long).scatter_reduce(0, rows[wins], wins, "amin")
+        # In floats, since Apple's GPUs cannot reduce int64.
+        first = torch.full_like(least, len(rows)).scatter_reduce(0, rows[wins], wins.to(least.dtype), "amin").long()
         first = first[first < len(rows)]
         self.points[rows[first]] = points[first]
         self.scores = least
