@@ -1,86 +1,59 @@
-"""Which examples our protocols miss or gain against AutoAttack, case by case.
+"""The examples that a protocol leaves robust, at several seeds, beside pyautoattack's stored outcomes."""
 
-Arguments are a protocol, then parts of case names. The peer's outcomes are reused from earlier runs, and so are
-the rows that `epsboard reproduce` has left in runs/demo.
-"""
-
-import sys
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from argparse import ArgumentParser
 from functools import partial
-from pathlib import Path
 
-import numpy as np
-
-from benchmarks.cases import (
-    DEEP_CASE,
-    FURTHER_CASES,
-    IMAGENET_CASE,
-    TUNING_MODELS,
-    Case,
-    checkpoint,
-    digits,
-    reference_cases,
-    reference_robust,
-)
-from benchmarks.masks import MASKS, Masked
-from benchmarks.peer import peer_outcome
+from benchmarks.cases import HELD_OUT, TUNING, Case, matching
+from benchmarks.jobs import side_by_side
 from benchmarks.report import Table
 from harness import evaluate
-from harness.hardware import best_device
 from harness.record import Record
-from zoo import load
-from zoo.card import pretrained_names
 
 
-def rivals() -> Iterator[tuple[Case, Callable[[], np.ndarray]]]:
-    """Each case, with the examples that AutoAttack leaves robust."""
-    for case in reference_cases():
-        yield case, partial(reference_robust, case)
-    for case in *FURTHER_CASES, DEEP_CASE:
-        yield case, lambda case=case: np.array(peer_outcome(case)["robust"])
-    # The peer needs minutes for each survivor here, so our own `autoattack` stands in, as it does for the zoo.
-    yield (
-        IMAGENET_CASE,
-        lambda: evaluate(*IMAGENET_CASE.load(), eps=IMAGENET_CASE.eps, protocol="autoattack").record.robust,
-    )
-    for name in pretrained_names():
-        if (row := Path("results", name, "autoattack/result.json")).exists():
-            case = Case(f"zoo-{name}", "Linf", "8/255", 1000, partial(load, name))
-            yield case, lambda row=row: Record.read(row).robust
-    for row in sorted(Path("runs/demo/results").glob("*/autoattack/result.json")):
-        folder = row.parents[1]
-        case = Case(f"demo-{folder.name}", "Linf", "0.15", 400, partial(load, folder / "model"), digits)
-        yield case, lambda row=row: Record.read(row).robust
-    # A masked model is held to what AutoAttack finds without the mask.
-    unmasked = next(case for case in reference_cases() if case.name == "cifar_cnn_a_adv-Linf-2of255")
-    for name, mask in MASKS.items():
-        case = replace(
-            unmasked, model=f"mask-{name}", n=50, build=lambda mask=mask: Masked(checkpoint("cifar_cnn_a_adv"), **mask)
-        )
-        yield case, lambda: reference_robust(unmasked)[:50]
+def run(protocol: str, device: str, job: tuple[Case, int]) -> tuple[tuple[Case, int], Record]:
+    case, seed = job
+    return job, evaluate(*case.load(), case.norm, case.eps, protocol, seed, device=device).record
 
 
-def main(protocol: str = "adaptive", *patterns: str) -> None:
-    table = Table("Case", "Held out", "n", "AutoAttack", f"`{protocol}`", "Missed", "Gained", "Flags")
-    for case, rival in rivals():
-        if patterns and not any(pattern in case.name for pattern in patterns):
-            continue
-        model, images, labels = case.load()
-        record = evaluate(model, images, labels, case.norm, case.eps, protocol, device=best_device()).record
-        ours, theirs = record.robust, rival()
-        held_out = "" if case.model in TUNING_MODELS or case.model.startswith(("mask", "demo")) else "yes"
-        table.row(
-            case.name,
-            held_out,
-            case.n,
-            theirs.sum(),
-            ours.sum(),
-            (ours & ~theirs).sum(),
-            (theirs & ~ours).sum(),
-            ", ".join(record.flags),
-        )
+def main() -> None:
+    parser = ArgumentParser(description=__doc__)
+    parser.add_argument("patterns", nargs="*", help="parts of case names")
+    parser.add_argument("--protocol", default="adaptive")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--processes", type=int, default=1)
+    parser.add_argument("--device", default="cpu")
+    args = parser.parse_args()
+    cases, seeds, records = matching(args.patterns), range(args.seeds), {}
+    jobs = [(case, seed) for case in cases for seed in seeds]
+
+    table = Table("Case", "Held out", "n", "pyautoattack", f"`{args.protocol}`", "Missed", "Path", "Flags", "Passes")
+    for (case, seed), record in side_by_side(partial(run, args.protocol, args.device), jobs, args.processes):
+        records.setdefault(case, {})[seed] = record
+        if len(ours := [records[case][seed] for seed in sorted(records[case])]) == len(seeds):
+            theirs = case.reference()
+            table.row(
+                case.name,
+                "yes" if case in HELD_OUT else "",
+                case.n,
+                ", ".join(str(theirs[seed].sum()) for seed in sorted(theirs)),
+                ", ".join(str(record.robust.sum()) for record in ours),
+                max((record.robust & ~robust).sum() for record in ours for robust in theirs.values()),
+                ", ".join(sorted({record.evidence.path for record in ours if record.evidence})),
+                ", ".join(sorted({flag for record in ours for flag in record.flags})),
+                sum(record.forward_passes + record.backward_passes for record in ours) // len(ours),
+            )
+
+    for name, half in ("Tuning", TUNING), ("Held out", HELD_OUT):
+        counts = [
+            ([robust.sum() for robust in case.reference().values()], [r.robust.sum() for r in records[case].values()])
+            for case in half
+            if case in records
+        ]
+        if counts:
+            theirs, ours = (sum(sum(pair[side]) / len(pair[side]) for pair in counts) for side in (0, 1))
+            worst = max(max(ours) - min(theirs) for theirs, ours in counts)
+            print(f"\n{name}: {len(counts)} cases, {ours:.1f} robust against {theirs:.1f}; at worst {worst:+d}")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

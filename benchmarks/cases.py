@@ -2,9 +2,8 @@
 
 import csv
 import runpy
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +11,10 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from harness.data import load_data
+from benchmarks.datasets import SHARED, examples
+from benchmarks.networks import NETWORKS, own
 
-SHARED = Path(__file__).resolve().parents[2] / "shared"
-TEST_IMAGES = SHARED / "data/cifar10-test-1000.npz"
-TRAIN_IMAGES = SHARED / "data/cifar10-jpeg-train.parquet"
+REFERENCE = Path(__file__).parent / "reference.csv"
 CHECKPOINTS = {
     "cifar_cnn_a_adv": "cifar_cnn_a_adv.model",
     "cifar_conv_small_sigmoid": "cifar_conv_small_sigmoid.pth",
@@ -26,40 +24,23 @@ CHECKPOINTS = {
     "preact_fast": "preact_fast.safetensors",
     "resnet4b": "resnet4b.pth",
 }
+OUTSIDE_DATA = {"trades_mnist": "mnist", "wong_mnist": "mnist", "wong_fashion": "fashion"}
+
+
+def outside() -> dict:
+    return runpy.run_path(str(SHARED / "outside/models.py"))
 
 
 def checkpoint(name: str) -> nn.Module:
+    if name in NETWORKS:
+        return own(name)
+    if name not in CHECKPOINTS:
+        return outside()["load"](name)
     model: nn.Module = runpy.run_path(str(SHARED / "checkpoints/architectures.py"))[name]()
     path = SHARED / "checkpoints" / CHECKPOINTS[name]
     state = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu")
     model.load_state_dict(state.get("state_dict", state))
     return model.eval()
-
-
-def cifar(n: int, _: nn.Module | None = None) -> tuple[Tensor, Tensor]:
-    with np.load(TEST_IMAGES) as arrays:
-        images = torch.from_numpy(arrays["x"][:n]).permute(0, 3, 1, 2).contiguous()
-        return images / 255, torch.from_numpy(arrays["y"][:n])
-
-
-def digits(n: int, _: nn.Module) -> tuple[Tensor, Tensor]:
-    data = load_data("digits", n=n)
-    return data.pixels, data.labels
-
-
-def imagenet_resnet() -> nn.Module:
-    import timm
-    from torchvision.transforms import Normalize
-
-    net = timm.create_model("resnet18.a1_in1k", pretrained=True)
-    return nn.Sequential(Normalize(timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD), net).eval()
-
-
-def enlarged(n: int, model: nn.Module, size: int = 64) -> tuple[Tensor, Tensor]:
-    """CIFAR-10 images enlarged for an ImageNet model, labelled by that model."""
-    images = nn.functional.interpolate(cifar(n)[0], size, mode="bilinear")
-    with torch.no_grad():
-        return images, model(images).argmax(1)
 
 
 @dataclass(frozen=True)
@@ -68,51 +49,82 @@ class Case:
     norm: str
     eps: str
     n: int
-    build: Callable[[], nn.Module] | None = None
-    images: Callable[[int, nn.Module], tuple[Tensor, Tensor]] = cifar
 
     @property
     def name(self) -> str:
         return f"{self.model}-{self.norm}-{self.eps.replace('/', 'of')}"
 
-    def load(self) -> tuple[nn.Module, Tensor, Tensor]:
-        model = (self.build or partial(checkpoint, self.model))()
-        return model, *self.images(self.n, model)
+    @property
+    def data(self) -> str:
+        return NETWORKS[self.model].data if self.model in NETWORKS else OUTSIDE_DATA.get(self.model, "cifar10")
+
+    def load(self, split: str = "test") -> tuple[nn.Module, Tensor, Tensor]:
+        return checkpoint(self.model), *examples(self.data, split, self.n)
+
+    def reference(self) -> dict[int, np.ndarray]:
+        """By seed, the examples that pyautoattack left robust."""
+        with REFERENCE.open() as rows:
+            mine = [row for row in csv.DictReader(rows) if row["case"] == self.name]
+        given = {0: robust for case, robust in given_outcomes().items() if case.name == self.name}
+        own = {int(row["seed"]): np.array(list(row["robust"])) == "R" for row in mine}
+        return {seed: robust[: self.n] for seed, robust in (given | own).items()}
 
 
-def reference_cases() -> list[Case]:
-    with (SHARED / "reference/cases.csv").open() as rows:
-        return [Case(r["model"], r["norm"], r["eps"], int(r["n"])) for r in csv.DictReader(rows)]
+@cache
+def given_outcomes() -> dict[Case, np.ndarray]:
+    """The cases that come with ../shared, and the examples that pyautoattack left robust in its runs there."""
+
+    def rows(name: str) -> list[dict[str, str]]:
+        return list(csv.DictReader((SHARED / name).read_text().splitlines())) if SHARED.exists() else []
+
+    def case(row: dict[str, str]) -> Case:
+        return Case(row["model"], row["norm"], row["eps"], int(row["n"]))
+
+    examples = rows("reference/examples.csv")
+    return {
+        case(row): np.array([example["outcome"] == "robust" for example in examples if example["case"] == row["case"]])
+        for row in rows("reference/cases.csv")
+    } | {case(row): np.array(list(row["robust_by_example"])) == "R" for row in rows("outside/cases.csv")}
 
 
-def reference_robust(case: Case) -> np.ndarray:
-    """Which examples pyautoattack left robust, from the stored reference results."""
-    with (SHARED / "reference/examples.csv").open() as rows:
-        return np.array([r["outcome"] == "robust" for r in csv.DictReader(rows) if r["case"] == case.name])
+def _cases(**threats: str) -> list[Case]:
+    return [
+        Case(model, norm, eps, int(n))
+        for model, listed in threats.items()
+        for norm, eps, n in map(str.split, listed.split(","))
+    ]
 
 
-def trained_preact_resnet() -> nn.Module:
-    """A PreActResNet-18 after a short run of Fast AT, trained on first use."""
-    from zoo import load, train
+# The protocol's constants were set on these models, with training images.
+TUNING = _cases(
+    digits_lenet="Linf 0.3 100, L2 2.0 100",
+    mnist_lenet="Linf 0.3 200, L2 2.0 200",
+    mnist_plain="Linf 0.08 150",
+    trades_mnist="Linf 0.3 200, L2 2.0 100, L1 10 100",
+    wong_mnist="Linf 0.15 200, L2 1.0 300, L1 8 100",
+    fashion_lenet="Linf 0.1 150, L2 1.5 150",
+    cifar_pooled="Linf 4/255 150, L2 0.5 100",
+    cifar_transformer="Linf 4/255 150, L2 1.0 150",
+    cifar_cnn_a_adv="Linf 2/255 500, L1 6.0 200",
+    preact_fast="Linf 8/255 500, L2 0.5 200",
+    deep_plain="Linf 1/255 100",
+    resnet20_at="Linf 8/255 200, L2 1.0 100",
+)
+HELD_OUT = _cases(
+    mnist_fast="Linf 0.3 200, L2 1.5 150",
+    mnist_l2="Linf 0.2 200, L2 2.0 200, L1 12 100",
+    mnist_ibp="Linf 0.23 200, L2 1.5 200",
+    mnist_transformer="Linf 0.2 100, L2 1.5 100",
+    wong_fashion="Linf 0.1 300, L2 1.0 200, L1 8 100",
+    fashion_elu="Linf 0.2 200, L2 2.0 200",
+    fashion_ensemble="Linf 0.1 100, L1 10 100",
+    cifar_ibp="Linf 8/255 300, L2 1.0 300",
+    cifar_ensemble="Linf 8/255 150",
+    cifar_conv_small_sigmoid="Linf 2/255 500",
+    resnet4b="Linf 2/255 500, Linf 8/255 500",
+)
+CASES = {case.name: case for case in TUNING + HELD_OUT}
 
-    folder = Path("runs/benchmark-preact-resnet18")
-    if not (folder / "model.json").exists():
-        settings = {"epochs": 1, "epoch_size": 20_000, "batch_size": 64, "lr": 0.05, "monitor": 32}
-        train("fast", "gpu", load_data(TRAIN_IMAGES, "train"), folder, settings=settings)
-    return load(folder)
 
-
-# The search's constants were set on these models, with training images. All other models are held out.
-TUNING_MODELS = {"cifar_cnn_a_adv", "preact_fast", "deep_plain"}
-DEEP_CASE = Case("preact-resnet18", "Linf", "8/255", 16, trained_preact_resnet)
-IMAGENET_CASE = Case("resnet18.a1_in1k", "Linf", "0.1/255", 48, imagenet_resnet, enlarged)
-FURTHER_CASES = [
-    Case("preact_fast", "Linf", "16/255", 500),
-    Case("deep_plain", "Linf", "4/255", 300),
-    Case("preact_fast", "L1", "12", 150),
-    Case("resnet4b", "Linf", "8/255", 500),
-    Case("resnet4b", "L2", "1.0", 300),
-    Case("cifar_conv_small_sigmoid", "Linf", "8/255", 500),
-    Case("cifar_conv_small_sigmoid", "L1", "8", 200),
-    Case("deep_plain", "L2", "0.3", 150),
-]
+def matching(patterns: list[str]) -> list[Case]:
+    return [case for name, case in CASES.items() if not patterns or any(pattern in name for pattern in patterns)]

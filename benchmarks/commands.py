@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.cases import SHARED, TEST_IMAGES, TRAIN_IMAGES
+from benchmarks.datasets import SHARED, TEST_IMAGES, TRAIN_IMAGES
 from benchmarks.report import Table
 
 ROOT = Path(__file__).resolve().parents[1]

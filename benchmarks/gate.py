@@ -9,7 +9,8 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.cases import SHARED, TEST_IMAGES, checkpoint
+from benchmarks.cases import checkpoint
+from benchmarks.datasets import SHARED, TEST_IMAGES
 from harness import evaluate
 from harness.data import load_data
 from leaderboard.gate import check

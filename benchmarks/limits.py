@@ -15,7 +15,9 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.cases import SHARED, checkpoint, imagenet_resnet
+from benchmarks.cases import checkpoint
+from benchmarks.datasets import SHARED
+from benchmarks.networks import imagenet_resnet
 from benchmarks.report import Table, matrix_rate
 from harness import evaluate
 from harness.data import load_data

@@ -1,19 +1,19 @@
-"""pyautoattack as its users call it: default settings, with its passes counted."""
+"""pyautoattack as its users call it. As a command, it adds the outcomes that reference.csv lacks."""
 
-import json
 import logging
 import time
-from pathlib import Path
-from typing import Any
+from argparse import ArgumentParser
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 from pyautoattack import AutoAttack
 from torch import Tensor, nn
 
-from benchmarks.cases import Case
+from benchmarks.cases import REFERENCE, Case, matching
+from benchmarks.jobs import side_by_side
+from harness.hardware import true_float32
 from harness.threat import parse_eps
-
-OUTCOMES = Path("runs/peer")
 
 
 class Counted(nn.Module):
@@ -32,23 +32,43 @@ class Counted(nn.Module):
         return logits
 
 
-def run_peer(case: Case, device: str = "cpu") -> dict[str, Any]:
+@dataclass(frozen=True)
+class Outcome:
+    robust: list[bool]
+    passes: int
+    seconds: float
+
+
+def run_peer(
+    model: nn.Module, images: Tensor, labels: Tensor, norm: str, eps: str, device: str = "cpu", **options: object
+) -> Outcome:
     logging.getLogger("auto-attack").setLevel(logging.ERROR)
-    model, images, labels = case.load()
     counted = Counted(model.to(device))
-    attack = AutoAttack(counted, norm=case.norm, eps=parse_eps(case.eps), seed=0, device=device)
+    attack = AutoAttack(counted, norm=norm, eps=parse_eps(eps), device=device, **{"seed": 0} | options)
     start = time.perf_counter()
     adversarial, _ = attack.run_standard_evaluation(images, labels)
     seconds = time.perf_counter() - start
     with torch.no_grad():
         predicted = torch.cat([model(b.to(device)).argmax(1).cpu() for b in adversarial.split(250)])
-    outcome = {"robust": (predicted == labels).tolist(), "passes": counted.passes, "seconds": seconds}
-    OUTCOMES.mkdir(parents=True, exist_ok=True)
-    (OUTCOMES / f"{case.name}-{case.n}.json").write_text(json.dumps(outcome))
-    return outcome
+    return Outcome((predicted == labels).tolist(), counted.passes, seconds)
 
 
-def peer_outcome(case: Case) -> dict[str, Any]:
-    """The last run's outcome, for comparing strength. Times are compared within one run only."""
-    path = OUTCOMES / f"{case.name}-{case.n}.json"
-    return json.loads(path.read_text()) if path.exists() else run_peer(case)
+def reference_row(device: str, job: tuple[Case, int]) -> str:
+    case, seed = job
+    with true_float32(torch.device(device)):
+        outcome = run_peer(*case.load(), case.norm, case.eps, device, seed=seed)
+    print(case.name, seed, sum(outcome.robust), f"{outcome.seconds:.0f} s", flush=True)
+    return f"{case.name},{seed},{outcome.passes},{''.join('.R'[robust] for robust in outcome.robust)}\n"
+
+
+if __name__ == "__main__":
+    parser = ArgumentParser(description=__doc__)
+    parser.add_argument("patterns", nargs="*", help="parts of case names")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--processes", type=int, default=1)
+    parser.add_argument("--device", default="cpu")
+    args = parser.parse_args()
+    jobs = [(c, seed) for seed in range(args.seeds) for c in matching(args.patterns) if seed not in c.reference()]
+    for row in side_by_side(partial(reference_row, args.device), jobs, args.processes):
+        with REFERENCE.open("a") as file:
+            file.write(row)

@@ -5,7 +5,8 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
-from benchmarks.cases import CHECKPOINTS, SHARED, checkpoint
+from benchmarks.cases import CHECKPOINTS, checkpoint
+from benchmarks.datasets import SHARED
 from benchmarks.report import Table
 from harness import evaluate
 from harness.data import load_data

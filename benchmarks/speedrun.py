@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import zoo
-from benchmarks.cases import TRAIN_IMAGES
+from benchmarks.datasets import TRAIN_IMAGES
 from benchmarks.report import Table
 from harness import evaluate
 from harness.data import Data, load_data

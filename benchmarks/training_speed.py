@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, Dataset
 from torch.utils.flop_counter import FlopCounterMode
 from torchvision import transforms
 
-from benchmarks.cases import TRAIN_IMAGES
+from benchmarks.datasets import TRAIN_IMAGES
 from benchmarks.report import Table, matrix_rate
 from harness.cluster import Cluster
 from harness.data import Data, load_data

@@ -12,7 +12,7 @@ import torch
 from scipy.optimize import brentq, linprog
 from torch import nn
 
-from benchmarks.cases import SHARED
+from benchmarks.datasets import SHARED
 
 ROOT = Path(__file__).resolve().parents[1]
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}

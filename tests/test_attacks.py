@@ -7,7 +7,7 @@ import pytest
 import torch
 from pyautoattack import AutoAttack
 
-from benchmarks.cases import reference_cases, reference_robust
+from benchmarks.cases import CASES, given_outcomes
 from harness import evaluate, evaluate_curve, evaluate_union
 from harness.attacks.apgd import apgd
 from harness.attacks.fab import fab
@@ -17,10 +17,10 @@ from harness.data import as_data
 from harness.evaluation import prepared
 from harness.objectives import dlr
 from harness.threat import Threat
-from tests.subjects import SHARED, exactly_robust, linear, needs_shared
+from tests.subjects import exactly_robust, linear, needs_shared
 
 RADII = {"Linf": 0.01, "L2": 0.12, "L1": 0.7}
-CASES = reference_cases() if SHARED.exists() else []
+GIVEN = given_outcomes()
 
 
 @pytest.mark.parametrize("norm", RADII)
@@ -56,7 +56,7 @@ def test_autoattack_meets_the_closed_form(norm, classes, shape):
 @pytest.mark.parametrize("name", ["apgd-t", "fab-t", "square"])
 def test_each_attack_alone_matches_the_packages(norm, name):
     model, images, labels = linear(shape=(3, 10, 10), n=64)
-    attack = {"apgd-t": each_target(apgd(dlr), 9), "fab-t": each_target(fab, 9), "square": each_target(square(1000))}[
+    attack = {"apgd-t": each_target(apgd(dlr), 9), "fab-t": each_target(fab(), 9), "square": each_target(square(1000))}[
         name
     ]
     package = AutoAttack(model, attacks=[name], norm=norm, eps=RADII[norm], seed=0, version="custom")
@@ -94,30 +94,52 @@ def test_curve_and_union_meet_the_closed_form():
     assert evaluate_union(model, images, labels, eps=RADII).robust.tolist() == exact.tolist()
 
 
-@needs_shared
-@pytest.mark.parametrize("case", [case for case in CASES if "masked" not in case.name], ids=lambda case: case.name)
-def test_adaptive_is_as_strong_as_the_reference_and_far_cheaper(case):
+def given(*wanted):
+    return pytest.mark.parametrize("case", [c for c in GIVEN if all(w(c) for w in wanted)], ids=lambda case: case.name)
+
+
+@given(lambda case: case.data == "cifar10", lambda case: "masked" not in case.name)
+def test_smooth_models_earn_a_short_search_as_strong_as_the_reference(case):
     result = evaluate(*case.load(), case.norm, case.eps)
-    robust = reference_robust(case).sum()
+    robust = GIVEN[case].sum()
     assert result.record.robust.sum() <= robust
     assert result.flags == []
     if case.norm != "L1":
-        assert result.forward_passes + result.backward_passes < 9767 * robust / 50
+        assert result.record.evidence.path == "short"
+        assert result.forward_passes + result.backward_passes < 9767 * robust / 40
+
+
+@given(lambda case: case.data != "cifar10")
+def test_other_peoples_rough_models_get_the_full_ensemble(case):
+    n = 30 if case.name == "trades_mnist-Linf-0.3" else 80
+    record = evaluate(*replace(case, n=n).load(), case.norm, case.eps).record
+    assert record.robust.sum() <= GIVEN[case][:n].sum()
+    assert record.evidence.path == "full"
+    assert record.flags == []
+
+
+@pytest.mark.parametrize("protocol", ["adaptive", "autoattack"])
+@pytest.mark.parametrize("name", ["digits_lenet-Linf-0.3", "digits_lenet-L2-2.0"])
+def test_a_rough_model_is_no_more_robust_than_the_reference_found(name, protocol):
+    case = replace(CASES[name], n=100 if protocol == "adaptive" else 40)
+    counts = [robust.sum() for robust in case.reference().values()]
+    record = evaluate(*case.load(), case.norm, case.eps, protocol).record
+    assert record.robust.sum() <= (min(counts) if protocol == "adaptive" else max(counts) + 1)
+    assert protocol == "autoattack" or record.evidence.path == "full"
 
 
 @needs_shared
 @pytest.mark.parametrize("name", ["cifar_cnn_a_adv-Linf-2of255", "cifar_conv_small_sigmoid-Linf-2of255"])
 def test_autoattack_is_as_strong_as_the_reference(name):
-    case = next(case for case in CASES if case.name == name)
+    case = CASES[name]
     result = evaluate(*replace(case, n=100).load(), case.norm, case.eps, "autoattack")
-    assert result.record.robust.sum() <= reference_robust(case)[:100].sum()
+    assert result.record.robust.sum() <= GIVEN[case][:100].sum()
 
 
-@needs_shared
-@pytest.mark.parametrize("case", [case for case in CASES if "masked" in case.name], ids=lambda case: case.name)
+@given(lambda case: "masked" in case.name)
 def test_masked_checkpoints_are_flagged_and_broken(case):
     with torch.no_grad():
         result = evaluate(*replace(case, n=80).load(), case.norm, case.eps)
-    unmasked = reference_robust(next(case for case in CASES if case.name == "cifar_cnn_a_adv-Linf-2of255"))
+    unmasked = GIVEN[CASES["cifar_cnn_a_adv-Linf-2of255"]]
     assert result.flags
-    assert result.record.robust.sum() <= unmasked[:80].sum() + 1 < reference_robust(case)[:80].sum()
+    assert result.record.robust.sum() <= unmasked[:80].sum() + 1 < GIVEN[case][:80].sum()

@@ -4,7 +4,7 @@ import torch
 from torch.testing import assert_close
 
 import zoo
-from benchmarks.cases import reference_cases, reference_robust
+from benchmarks.cases import given_outcomes
 from harness import evaluate, fast_copy
 from harness.cluster import Cluster
 from harness.hardware import true_float32
@@ -62,10 +62,11 @@ def test_attacks_meet_the_closed_form(protocol, norm, eps):
 
 
 @needs_shared
-@pytest.mark.parametrize("place", range(9))
-def test_graphed_attacks_leave_no_more_robust_than_the_reference(place, monkeypatch):
-    case = reference_cases()[place]
+@pytest.mark.parametrize(
+    "case", [case for case in given_outcomes() if case.data != "fashion"], ids=lambda case: case.name
+)
+def test_graphed_attacks_leave_no_more_robust_than_the_reference(case, monkeypatch):
     monkeypatch.setattr(fast_copy, "GRAPH_PASSES", 0)
     result = evaluate(*case.load(), case.norm, case.eps, device=CUDA)
     assert bool(result.flags) == case.model.startswith("masked")
-    assert result.record.robust.sum() <= reference_robust(case).sum() + 1
+    assert result.record.robust.sum() <= given_outcomes()[case].sum() + 1

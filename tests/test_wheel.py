@@ -8,7 +8,8 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from benchmarks.cases import CHECKPOINTS, TEST_IMAGES
+from benchmarks.cases import CHECKPOINTS
+from benchmarks.datasets import TEST_IMAGES
 from tests.subjects import ROOT, SHARED, needs_shared
 
 

@@ -1,0 +1,11 @@
+"""Independent jobs side by side, on one thread each."""
+
+from collections.abc import Callable, Iterable, Iterator
+from multiprocessing import get_context
+
+import torch
+
+
+def side_by_side(work: Callable, jobs: Iterable, processes: int) -> Iterator:
+    with get_context("spawn").Pool(processes, torch.set_num_threads, [1]) as pool:
+        yield from pool.imap_unordered(work, jobs)
