@@ -1,53 +1,46 @@
-"""Wall time and passes of `autoattack` and `adaptive` beside pyautoattack, in one process.
+"""Wall time of `adaptive` and `autoattack` beside pyautoattack, one after the other in one process."""
 
-Arguments are parts of case names; with none, every case runs.
-"""
-
-import sys
 import time
+from argparse import ArgumentParser
 from dataclasses import replace
-from statistics import geometric_mean
+from functools import partial
 
-from benchmarks.cases import DEEP_CASE, reference_cases
+from benchmarks.cases import Case, matching
+from benchmarks.jobs import side_by_side
 from benchmarks.peer import run_peer
 from benchmarks.report import Table
 from harness import evaluate
-from harness.hardware import best_device
-
-# The peer needs minutes for each hundred images of these.
-SHORTENED = {"deep_plain-Linf-1of255": 100, "preact_fast-L2-0.5": 100, "cifar_cnn_a_adv-L1-6.0": 200}
 
 
-def main(patterns: list[str]) -> None:
-    cases = [
-        replace(case, n=SHORTENED.get(case.name, case.n)) for case in reference_cases() if "masked" not in case.name
-    ]
-    device, ratios = best_device(), []
-    table = Table("Case", "n", "pyautoattack", "`autoattack`", "`adaptive`", "`adaptive`, passes", "Left robust")
-    for case in [*cases, DEEP_CASE]:
-        if patterns and not any(pattern in case.name for pattern in patterns):
-            continue
-        seconds, results = {}, {}
-        # Ours first, so that it pays for whatever warms up.
-        for protocol in "adaptive", "autoattack":
-            model, images, labels = case.load()
-            start = time.perf_counter()
-            results[protocol] = evaluate(model.to(device), images, labels, case.norm, case.eps, protocol)
-            seconds[protocol] = time.perf_counter() - start
-        peer = run_peer(case, str(device))
-        ratios.append(peer["seconds"] / seconds["autoattack"])
-        passes = results["adaptive"].forward_passes + results["adaptive"].backward_passes
-        ours = ("autoattack", "adaptive")
-        table.row(
-            case.name,
-            case.n,
-            f"{peer['seconds']:.0f} s",
-            *(f"{seconds[name]:.3g} s, {peer['seconds'] / seconds[name]:.3g}x" for name in ours),
-            f"{peer['passes'] / passes:.0f}x fewer",
-            " / ".join(map(str, [sum(peer["robust"]), *(results[name].record.robust.sum() for name in ours)])),
-        )
-    print(f"\nGeometric mean for `autoattack`: {geometric_mean(ratios):.2f}x")
+def row(protocols: list[str], device: str, case: Case) -> tuple[object, ...]:
+    seconds, records = [], []
+    # Ours first, so that it pays for whatever warms up.
+    for protocol in protocols:
+        model, images, labels = case.load()
+        start = time.perf_counter()
+        records.append(evaluate(model.to(device), images, labels, case.norm, case.eps, protocol).record)
+        seconds.append(time.perf_counter() - start)
+    peer = run_peer(*case.load(), case.norm, case.eps, device)
+    return (
+        case.name,
+        case.n,
+        f"{sum(peer.robust)} in {peer.seconds:.0f} s",
+        *(f"{r.robust.sum()} in {s:.3g} s, {peer.seconds / s:.3g}x" for r, s in zip(records, seconds, strict=True)),
+        records[0].evidence.path if records[0].evidence else "",
+    )
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    parser = ArgumentParser(description=__doc__)
+    parser.add_argument("patterns", nargs="*", help="parts of case names")
+    parser.add_argument("--model", nargs="+", default=[], help="CIFAR-10 models, or trained folders, at Linf 8/255")
+    parser.add_argument("--n", type=int, help="in place of each case's own")
+    parser.add_argument("--protocols", nargs="+", default=["adaptive", "autoattack"])
+    parser.add_argument("--processes", type=int, default=1, help="more than 1 gives each a single thread")
+    parser.add_argument("--device", default="cpu")
+    args = parser.parse_args()
+    cases = [Case(model, "Linf", "8/255", 1000) for model in args.model] or matching(args.patterns)
+    cases = [replace(case, n=args.n or case.n) for case in cases]
+    table = Table("Case", "n", "pyautoattack", *(f"`{protocol}`" for protocol in args.protocols), "Path")
+    for cells in side_by_side(partial(row, args.protocols, args.device), cases, args.processes):
+        table.row(*cells)

@@ -11,8 +11,10 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+import zoo
 from benchmarks.datasets import SHARED, examples
 from benchmarks.networks import NETWORKS, own
+from zoo.card import CARD_FILE
 
 REFERENCE = Path(__file__).parent / "reference.csv"
 CHECKPOINTS = {
@@ -34,6 +36,8 @@ def outside() -> dict:
 def checkpoint(name: str) -> nn.Module:
     if name in NETWORKS:
         return own(name)
+    if Path(name, CARD_FILE).exists():
+        return zoo.load(name)
     if name not in CHECKPOINTS:
         return outside()["load"](name)
     model: nn.Module = runpy.run_path(str(SHARED / "checkpoints/architectures.py"))[name]()
@@ -65,7 +69,7 @@ class Case:
         """By seed, the examples that pyautoattack left robust."""
         with REFERENCE.open() as rows:
             mine = [row for row in csv.DictReader(rows) if row["case"] == self.name]
-        given = {0: robust for case, robust in given_outcomes().items() if case.name == self.name}
+        given = dict(enumerate(robust for case, robust in given_outcomes().items() if case.name == self.name))
         own = {int(row["seed"]): np.array(list(row["robust"])) == "R" for row in mine}
         return {seed: robust[: self.n] for seed, robust in (given | own).items()}
 

@@ -44,7 +44,7 @@ def passes(recipe: Recipe, defense: Any) -> float:
         "trades": lambda: (ATTACK if defense.start == "fgsm" else FORWARD) + pgd + 2 * TRAIN,
         "mart": lambda: pgd + 2 * TRAIN,
         "llr": lambda: ATTACK + pgd + 3 * TRAIN,
-        "nuat": lambda: FORWARD / 2 + ATTACK + 2 * TRAIN,
+        "nuat": lambda: FORWARD + ATTACK + 2 * TRAIN,
         "awp": lambda: pgd + 2 * TRAIN,
         "ikl": lambda: FORWARD + pgd + 4 * TRAIN,
         "ensemble-at": lambda: ATTACK + 2 * TRAIN,

@@ -58,7 +58,7 @@ HOP = Climb(20, 0.5, softness=0.1, noise=0.3)
 
 def _restarts(slacks: Sequence[float]) -> list[Round]:
     kinds = cycle([(SOFT, "random"), (HOP, "hop"), (SHAKEN, "random"), (HOP, "hop"), (WIDE, "random"), (HOP, "hop")])
-    return [Round(climb, slack, start=start) for slack, (climb, start) in zip(slacks, kinds)]
+    return [Round(climb, slack, start=start) for slack, (climb, start) in zip(slacks, kinds, strict=False)]
 
 
 deep_search = _schedule(
