@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -44,16 +45,15 @@ def find_misfit(data: Data, predictions: Tensor, classify: Classify) -> Misfit |
 
 
 def _changes(data: Data) -> Iterator[tuple[str, Callable[[Tensor], Tensor]]]:
-    channels, height, _ = data.shape
-    # CIFAR-10's and ImageNet's are too alike for both to be worth trying.
-    name = "MNIST" if channels != 3 else "CIFAR-10" if height <= 64 else "ImageNet"
-    mean, std = (torch.tensor(values).view(-1, 1, 1) for values in USUAL[name])
-    options = "--mean {} --std {}".format(*(",".join(map(str, values)) for values in USUAL[name]))
+    channels = data.shape[0]
     twice = "so it looks normalized twice; leave out --mean and --std, or for a library's model give 0 and 1"
-    yield f"with {name}'s normalization ({options}). {INSIDE}", lambda x: (x - mean) / std
+    for name in ("CIFAR-10", "ImageNet") if channels == 3 else ("MNIST",):
+        mean, std = (torch.tensor(values).view(-1, 1, 1) for values in USUAL[name])
+        options = "--mean {} --std {}".format(*(",".join(map(str, values)) for values in USUAL[name]))
+        yield f"with {name}'s normalization ({options}). {INSIDE}", partial(_scaled, 1 / std, -mean / std)
+        yield f"with {name}'s normalization undone, {twice}", partial(_scaled, std, mean)
     yield f"with normalization to [-1, 1] (--mean 0.5 --std 0.5). {INSIDE}", lambda x: 2 * x - 1
     yield f"on values up to 255 (--mean 0 --std 0.003921569). {INSIDE}", lambda x: 255 * x
-    yield f"with {name}'s normalization undone, {twice}", lambda x: x * std + mean
     yield f"with normalization to [-1, 1] undone, {twice}", lambda x: (x + 1) / 2
     yield "at half the contrast, so the std of its normalization looks too small", lambda x: x / 2 + 0.25
     yield "at twice the contrast, so the std of its normalization looks too large", lambda x: 2 * x - 0.5
@@ -61,6 +61,10 @@ def _changes(data: Data) -> Iterator[tuple[str, Callable[[Tensor], Tensor]]]:
         yield "with red and blue exchanged, so it takes BGR; flip the channels inside the model", lambda x: x.flip(1)
     if channels > 1:
         yield f"with the channels last: {NHWC}", channels_last
+
+
+def _scaled(factor: Tensor, shift: Tensor, images: Tensor) -> Tensor:
+    return factor * images + shift
 
 
 def predictions_of(engine: Engine, images: Tensor) -> Tensor:

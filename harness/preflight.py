@@ -30,15 +30,10 @@ def count_classes(engine: Engine, images: Tensor, data: Data) -> int:
             raise
         if predictions_of(engine, channels_last(images)).min() >= 0:
             raise InputError(NHWC) from error
+        fails = f"the model fails on images of shape {'x'.join(map(str, data.shape))} (CHW)"
         if data.shape[0] == 1 and predictions_of(engine, images.repeat(1, 3, 1, 1)).min() >= 0:
-            raise InputError(
-                "the model takes 3 channels, but the images are grey; call images.repeat(1, 3, 1, 1) inside the model"
-            ) from error
-        shape = "x".join(map(str, data.shape))
-        raise InputError(
-            f"the model fails on images of shape {shape} (CHW), and only image classifiers can be evaluated: "
-            f"{summary(error)}"
-        ) from error
+            raise InputError(f"{fails}: the images are grey, so call images.repeat(1, 3, 1, 1) inside it") from error
+        raise InputError(f"{fails}, and only image classifiers can be evaluated: {summary(error)}") from error
     if outputs.ndim != 2 or len(outputs) != len(images) or outputs.shape[1] < 2:
         raise InputError(
             f"the model must return logits shaped (images, classes), with 2 classes or more, "

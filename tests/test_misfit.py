@@ -34,11 +34,11 @@ class Applied(nn.Module):
 @pytest.mark.parametrize(
     ("first", "words"),
     [
-        (Applied(lambda x: 0.225 * x + 0.45), "--mean 0.4914"),
+        (Applied(lambda x: 0.225 * x + 0.45), r"normalization \(--mean 0.4"),
         (Applied(lambda x: (x + 1) / 2), "--mean 0.5 --std 0.5"),
         (Applied(lambda x: x / 255), "up to 255"),
         (Applied(lambda x: x.flip(1)), "BGR"),
-        (Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), "normalized twice"),
+        (Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), "ImageNet.*normalized twice"),
     ],
 )
 def test_a_wrong_normalization_is_named(first, words):
