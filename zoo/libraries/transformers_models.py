@@ -51,6 +51,7 @@ def _build(config: Any, weights: Path, key: str | None) -> nn.Module:
     kinds = kinds if isinstance(kinds, tuple) else (kinds,)
     kind = next((kind for kind in kinds if kind.__name__ in (config.architectures or ())), kinds[0])
     state = largest_state(read_checkpoint(weights), key, weights)
+    transformers.logging.disable_progress_bar()
     model, report = kind.from_pretrained(
         None, config=config, state_dict=state, dtype=torch.float32, output_loading_info=True
     )
