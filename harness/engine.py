@@ -65,7 +65,7 @@ class Sizes:
         return forward if self == Sizes() else fitted
 
 
-def _finite(logits: Tensor) -> Tensor:
+def finite(logits: Tensor) -> Tensor:
     return logits.nan_to_num(-LARGEST_LOGIT).clamp(-LARGEST_LOGIT, LARGEST_LOGIT)
 
 
@@ -109,13 +109,13 @@ class Engine:
         return outputs
 
     def logits(self, points: Tensor) -> Tensor:
-        return _mean([_finite(self.outputs(points)) for _ in range(self.repeats)])
+        return _mean([finite(self.outputs(points)) for _ in range(self.repeats)])
 
     def patched_logits(self, points: Tensor, change: Patch, patcher: Patcher | None) -> Tensor:
         """Logits of the points with one window replaced. A patcher must hold their activations."""
         if patcher:
             self.meter.forward += len(points)
-            return _finite(patcher.logits(change))
+            return finite(patcher.logits(change))
         (window, patch), changed = change, points.clone()
         window.of(changed).copy_(patch)
         return self.logits(changed)
@@ -126,7 +126,7 @@ class Engine:
         def one_batch(rows: slice) -> tuple[Tensor, Tensor, Tensor]:
             leaf = points[rows].detach().requires_grad_()
             with self._blaming_the_model():
-                logits = _finite(self.forward(leaf))
+                logits = finite(self.forward(leaf))
             # The objective knows the labels of all the rows, so a part of them is padded out.
             padding = (0, 0, rows.start, len(points) - rows.start - len(leaf))
             value = objective(F.pad(logits, padding))[rows] if any(padding) else objective(logits)
@@ -140,7 +140,7 @@ class Engine:
             with torch.enable_grad():
                 logits, value, gradient = map(_joined, zip(*self._in_batches(len(points), one_batch), strict=True))
         except _NoDerivativeError:
-            logits = _finite(self.outputs(points))
+            logits = finite(self.outputs(points))
             value, gradient = objective(logits), torch.zeros_like(points)
         self.meter.forward += len(points)
         self.meter.backward += len(points)

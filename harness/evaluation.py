@@ -1,7 +1,8 @@
 """`evaluate`: from a model and data to a verified result."""
 
+import hashlib
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from numbers import Integral
 from pathlib import Path
@@ -21,13 +22,15 @@ from harness.engine import Engine
 from harness.errors import InputError, lookup
 from harness.fast_copy import Cost, cost_per_image, fast_engine, fitting_batch_size
 from harness.hardware import environment, keep_freed_memory, usable_device
-from harness.identity import Options
-from harness.journal import Block, Identity, Journal
+from harness.identity import Identity, Options
+from harness.journal import Block
 from harness.judge import Judge
 from harness.objectives import without
+from harness.observing import observe
+from harness.out_folder import OutFolder
 from harness.probes import jitter, probe
 from harness.protocols import PROTOCOLS
-from harness.record import PROTOCOL_VERSIONS, RECORD_FILE, Audit, ModelInfo, Record, identifying_facts
+from harness.record import PROTOCOL_VERSIONS, Audit, ModelInfo, Record
 from harness.replay import Replay, fingerprint, replay_on
 from harness.result import Result
 from harness.run import EOT_DRAWS, Run
@@ -37,7 +40,6 @@ from harness.subject import Model, as_module, device_of, seed_globally, weights_
 from harness.threat import Threat
 
 PROBE_SAMPLE = 24
-STATE_FOLDER = "epsboard-state"  # it is deleted afterwards, so it must not be a name that users have
 
 
 def evaluate(
@@ -67,6 +69,7 @@ def evaluate(
     `replay` holds adversarial images to verify first. `surrogate` lends its gradients to a transfer attack.
     `eot_draws` is the number of passes over which each gradient of a random model is averaged.
     `certify` adds interval bounds. With `out`, the result is saved in that folder and a killed run resumes from it.
+    `overwrite` lets it replace what is there: other work, or a stronger result.
     Under torchrun, every process makes the same call and gets the same result.
     """
     started = time.perf_counter()
@@ -83,27 +86,29 @@ def evaluate(
         run.eot_draws = int(eot_draws)
         preflight.check_clean(run, claimed_accuracy, allow_chance)
         certified = _certify(run, net) if certify else None
-        info = ModelInfo(
-            sha256=weights_sha256(net), parameters=sum(p.numel() for p in net.parameters()), classes=run.classes
+        guide = None if surrogate is None else stack.enter_context(guiding(surrogate, run))
+        if isinstance(replay, Mapping) and not replay:
+            replay = None
+        options = Options(
+            replay=None if replay is None else fingerprint(replay),
+            surrogate=None if surrogate is None or guide is None else _surrogate_sha256(surrogate, guide, run),
+            eot_draws=run.eot_draws if run.judge.random else None,
+            certify=bool(certify),
         )
-        if out is not None:
-            facts = identifying_facts(info.sha256, data.sha256, threat, protocol, PROTOCOL_VERSIONS[protocol], seed)
-            facts["set of options"] = f"{fingerprint(replay)} {surrogate and weights_sha256(surrogate)} {certify}"
-            run.cluster.from_leader(lambda: _claim(Path(out), run, facts, overwrite, stack))
-        guide = None if surrogate is None else stack.enter_context(guiding(surrogate, run)).forward
+        identity = _identity(run, protocol, options)
+        folder = None if out is None else _claim(Path(out), run, identity, overwrite, stack)
 
         engine = search_engine(run, net, cost, plan.passes)
         if replay is not None:
             replay_on(run, replay)
-        audit = plan.run(run, engine, guide) if threat.eps and len(run.survivors) else None
+        audit = plan.run(run, engine, guide and guide.forward) if threat.eps and len(run.survivors) else None
+        if known := run.cluster.from_leader(lambda: folder and folder.known_examples(data, run.standing.numpy())):
+            replay_on(run, known)
         if certified is not None and (certified & ~run.standing).any():
             raise AssertionError("an attack broke a certified example, so the bounds are unsound")
 
-        record = _record(run, protocol, info, audit, certified, time.perf_counter() - started)
-        result = Result(record, data, run.adversarial)
-        if out is not None and run.journal:
-            result.save(out)
-            run.journal.discard()
+        result = Result(_record(run, identity, audit, certified, time.perf_counter() - started), data, run.adversarial)
+        run.cluster.from_leader(lambda: folder.finish(result) if folder else None)
         return result
 
 
@@ -174,32 +179,50 @@ def _certify(run: Run, net: nn.Module) -> Tensor:
     return run.collect("certify", torch.arange(len(run.data)), work)["least"] > run.judge.engine.noise
 
 
-def _claim(out: Path, run: Run, facts: dict[str, str], overwrite: bool, stack: ExitStack) -> None:
-    """Take the output folder, unless it holds other work."""
-    stack.enter_context(claim_folder(out))
-    if (out / RECORD_FILE).exists() and not overwrite:
-        earlier = Record.read(out / RECORD_FILE)
-        changed = [fact for fact, value in earlier.facts.items() if facts[fact] != value]
-        if changed or earlier.predictions != run.predictions.tolist():
-            raise InputError(
-                f"{out} holds a result for another {' and '.join(changed or ['model'])}; "
-                "choose another folder, or replace it with --overwrite"
-            )
-    identity = Identity(facts=facts, margins=run.clean_margins[:32].nan_to_num().tolist())
-    run.journal = Journal(out / STATE_FOLDER, identity)
-
-
-def _record(
-    run: Run, protocol: str, model: ModelInfo, audit: Audit | None, certified: Tensor | None, seconds: float
-) -> Record:
-    data, n, robust = run.data, len(run.data), int(run.standing.sum())
-    return Record(
+def _identity(run: Run, protocol: str, options: Options) -> Identity:
+    return Identity(
+        weights=weights_sha256(run.model),
+        function=observe(run.model, run.judge.engine, _few(run.data, run.device), run.judge.random),
+        data=run.data.sha256,
+        threat=run.threat,
         protocol=protocol,
         protocol_version=PROTOCOL_VERSIONS[protocol],
-        threat=run.threat,
         seed=run.seed,
-        options=Options(eot_draws=run.eot_draws if run.judge.random else None, certify=certified is not None),
-        model=model,
+        options=options,
+    )
+
+
+def _surrogate_sha256(surrogate: Model, engine: Engine, run: Run) -> str:
+    net = as_module(surrogate)
+    function = observe(net, engine, _few(run.data, run.device), random=True)
+    return hashlib.sha256((weights_sha256(net) + function.sha256).encode()).hexdigest()
+
+
+def _claim(out: Path, run: Run, identity: Identity, overwrite: bool, stack: ExitStack) -> OutFolder | None:
+    """The leader alone gets the folder, but every process hears if it is refused."""
+    folder = None
+
+    def take() -> None:
+        nonlocal folder
+        stack.enter_context(claim_folder(out))
+        folder = OutFolder(out, identity, run.predictions.tolist(), overwrite)
+        run.journal = folder.journal
+
+    run.cluster.from_leader(take)
+    return folder
+
+
+def _record(run: Run, identity: Identity, audit: Audit | None, certified: Tensor | None, seconds: float) -> Record:
+    data, n, robust = run.data, len(run.data), int(run.standing.sum())
+    parameters = sum(weight.numel() for weight in run.model.parameters())
+    return Record(
+        protocol=identity.protocol,
+        protocol_version=identity.protocol_version,
+        threat=identity.threat,
+        seed=identity.seed,
+        options=identity.options,
+        model=ModelInfo(sha256=identity.weights, parameters=parameters, classes=run.classes),
+        function=identity.function,
         data=data.info,
         n=n,
         clean_accuracy=int((run.predictions == data.labels).sum()) / n,

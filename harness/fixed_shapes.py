@@ -5,7 +5,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from harness.engine import Forward
+from harness.engine import Forward, finite
+from harness.hardware import working_on
+
+# Shares that rounding in 16 bits stays within: of the logits' change between two batches, and of the gradient.
+LOGIT_ERROR = 0.2
+SLOPE_ERROR = 0.5
 
 
 class FixedShapes:
@@ -23,14 +28,34 @@ class FixedShapes:
         padded = images if count == size else torch.cat([images, images[: size - count].detach()])
         try:
             if size not in self.prepared:
-                with torch.enable_grad():
-                    sample, trial = (padded.detach().clone().requires_grad_() for _ in range(2))
-                    self.prepared[size] = self.prepare(self.forward, sample)
-                    torch.autograd.grad(self.prepared[size](trial).sum(), trial)
+                self.prepared[size] = self._checked(padded.detach())
             return self.prepared[size](padded)[:count].clone()
         except Exception:
             self.sizes.remove(size)
             return self.forward(images)
+
+    @torch.enable_grad()
+    def _checked(self, sample: Tensor) -> Forward:
+        """Tried on other images than it was prepared on: a graph that missed some kernels replays stale values."""
+        prepared, other = self.prepare(self.forward, sample.clone().requires_grad_()), 1 - sample
+        with torch.no_grad():
+            stale = finite(self.forward(sample))
+        true, true_slope = _answers(self.forward, other)
+        logits, slope = _answers(prepared, other, true.argmax(1, keepdim=True))
+        if not (
+            (logits - true).norm() <= LOGIT_ERROR * (stale - true).norm()
+            and (slope - true_slope).norm() <= SLOPE_ERROR * true_slope.norm()
+        ):
+            raise ValueError("it computes something else than the model")
+        return prepared
+
+
+def _answers(forward: Forward, images: Tensor, classes: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """The logits, and the gradient of one for each image: the top one, unless `classes` says which."""
+    leaf = images.clone().requires_grad_()
+    logits = finite(forward(leaf))
+    chosen = logits.gather(1, logits.argmax(1, keepdim=True) if classes is None else classes)
+    return logits.detach(), torch.autograd.grad(chosen.sum(), leaf)[0].clone()
 
 
 def compiled(forward: Forward, _: Tensor) -> Forward:
@@ -38,5 +63,6 @@ def compiled(forward: Forward, _: Tensor) -> Forward:
 
 
 def graphed(forward: Forward, sample: Tensor) -> Forward:
-    replayed: Forward = torch.cuda.make_graphed_callables(forward, (sample,))  # type: ignore[assignment]
+    with working_on(sample.device):
+        replayed: Forward = torch.cuda.make_graphed_callables(forward, (sample,))  # type: ignore[assignment]
     return replayed

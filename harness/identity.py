@@ -48,8 +48,8 @@ class Options(Frozen):
     def lacks(self, other: "Options") -> list[str]:
         """What `other` had that these do not."""
         lost = {
-            "replay": other.replay not in (None, self.replay),
-            "surrogate": other.surrogate not in (None, self.surrogate),
+            "replay": bool(other.replay) > bool(self.replay),
+            "surrogate": bool(other.surrogate) > bool(self.surrogate),
             "larger number of EOT draws": (other.eot_draws or 0) > (self.eot_draws or 0),
             "certificate": other.certify > self.certify,
         }

@@ -1,50 +1,63 @@
 """Finished blocks of work on disk, from which a killed evaluation resumes."""
 
-import shutil
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
-import numpy as np
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, save
 from torch import Tensor
 
 from harness.errors import InputError, blamed_on
-from harness.storage import Document, replacing
+from harness.identity import Identity
+from harness.storage import DRAFTS, Document, replacing
 
 Block = dict[str, Tensor]
+CLAIM_FILE = "identity.json"
 
 
-class Identity(Document):
-    """What saved work is valid for."""
+class Claim(Document):
+    """What the blocks are valid for. Format 1 did not say enough for its blocks to be trusted."""
 
-    facts: dict[str, str]
-    # Hooks and code change a model without changing its weights, so its outputs are compared too.
-    margins: list[float]
+    format: Literal[2] = 2  # type: ignore[assignment]
+    identity: Identity
 
 
 class Journal:
-    def __init__(self, folder: Path, identity: Identity) -> None:
+    def __init__(self, folder: Path, identity: Identity, overwrite: bool = False) -> None:
         self.folder = folder
-        path = folder / "identity.json"
-        if not path.exists():
-            identity.write(path)
-        saved = Identity.read(path)
-        changed = [fact for fact, value in identity.facts.items() if saved.facts.get(fact) != value]
-        if not changed and not np.allclose(saved.margins, identity.margins, rtol=1e-3, atol=1e-3):
-            changed = ["model"]
-        if changed:
-            raise InputError(
-                f"{folder} holds an unfinished evaluation with another {' and '.join(changed)}; "
-                "choose another output folder, or delete that one"
-            )
+        if changed := self._differences(identity):
+            if not overwrite:
+                raise InputError(
+                    f"{folder} holds an unfinished evaluation with another {' and '.join(changed)}; "
+                    "choose another output folder, or start again with --overwrite"
+                )
+            self.discard()
+        Claim(identity=identity).write(folder / CLAIM_FILE)
 
-    def read(self, stage: str) -> list[Block]:
-        with blamed_on(f"the saved state in {self.folder} is damaged; delete it to start again"):
-            return [load_file(path) for path in sorted(self.folder.glob(f"{stage}.*.safetensors"))]
+    def _differences(self, identity: Identity) -> list[str]:
+        if not any(self.folder.glob("*.safetensors")):
+            return []
+        try:
+            return identity.differences(Claim.read(self.folder / CLAIM_FILE).identity)
+        except InputError:
+            return ["version of epsboard"]
+
+    def read(self, stage: str) -> Iterator[Block]:
+        """One at a time, since together they need not fit in memory."""
+        for path in sorted(self.folder.glob(f"{stage}.*.safetensors")):
+            with blamed_on(f"the saved state in {self.folder} is damaged; delete it to start again"):
+                block = load(path.read_bytes())
+            yield block
 
     def append(self, stage: str, blocks: list[Block]) -> None:
         for block in blocks:
             with replacing(self.folder / f"{stage}.{int(block['index'][0])}.safetensors") as draft:
-                save_file({name: tensor.contiguous() for name, tensor in block.items()}, draft)
+                draft.write_bytes(save({name: tensor.contiguous() for name, tensor in block.items()}))
 
     def discard(self) -> None:
-        shutil.rmtree(self.folder)
+        for pattern in "*.safetensors", DRAFTS, CLAIM_FILE:
+            for path in self.folder.glob(pattern):
+                path.unlink()
+        with suppress(OSError):  # somebody has put a file of their own in it
+            self.folder.rmdir()

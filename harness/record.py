@@ -44,17 +44,6 @@ def masking(flags: list[str]) -> set[str]:
     return set(flags) - {NEAR_CHANCE, TRAINING_IMAGES}
 
 
-def identifying_facts(model: str, data: str, threat: Threat, protocol: str, version: int, seed: int) -> dict[str, str]:
-    """What makes two evaluations the same one, under the names that messages use."""
-    return {
-        "model": model,
-        "data set": data,
-        "threat model": str(threat),
-        "protocol": f"{protocol} {version}",
-        "seed": str(seed),
-    }
-
-
 class ModelInfo(Frozen):
     sha256: Sha256
     parameters: int
@@ -133,12 +122,6 @@ class Record(Document):
         return (
             f"clean {self.clean_accuracy:.2%}, robust {self.robust_accuracy:.2%} (95%: {low:.1%} to {high:.1%})"
             f"{certified}; {self.threat}, {self.protocol}, n={self.n}{flags}"
-        )
-
-    @property
-    def facts(self) -> dict[str, str]:
-        return identifying_facts(
-            self.model.sha256, self.data.sha256, self.threat, self.protocol, self.protocol_version, self.seed
         )
 
     @property

@@ -32,10 +32,11 @@ def read_images(path: Path) -> Tensor:
     return as_pixels(stored)
 
 
-def fingerprint(replay: Replay | None) -> str:
+def fingerprint(replay: Replay) -> str:
     digest = hashlib.sha256()
-    for index, image in sorted(by_position({} if replay is None else replay).items()):
-        digest.update(str(index).encode() + image.cpu().numpy().tobytes())
+    images = by_position(replay)
+    for index in sorted(images):
+        digest.update(str(index).encode() + as_unit_range(images[index].detach().cpu()).numpy().tobytes())
     return digest.hexdigest()
 
 

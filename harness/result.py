@@ -1,17 +1,22 @@
 """A record together with its adversarial images, and the folder that holds both."""
 
+import math
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
+from zipfile import ZIP_DEFLATED, ZipFile
 
 import numpy as np
 import torch
+from numpy.lib import format as npy
 from torch import Tensor
 
 from harness.data import Data
 from harness.errors import InputError, blamed_on
+from harness.image_store import ImageStore
 from harness.record import PERTURBATIONS_FILE, RECORD_FILE, Audit, Record
 from harness.storage import replacing
 
@@ -72,26 +77,42 @@ class Result:
         return f"Result({self.record})"
 
     def save(self, folder: Path | str) -> None:
-        # The record comes last: a folder counts as a result once it has one.
-        self.save_perturbations(Path(folder) / PERTURBATIONS_FILE)
-        self.record.write(Path(folder) / RECORD_FILE)
+        # Neither file is replaced until both are written. The record comes last: with it, a folder is a result.
+        with replacing(Path(folder) / RECORD_FILE) as draft:
+            draft.write_bytes(self.record.as_json().encode())
+            self.save_perturbations(Path(folder) / PERTURBATIONS_FILE)
 
     def save_perturbations(self, path: Path) -> None:
-        """Differences only, which compress well and hold no picture of the data."""
-        index = torch.tensor(sorted(self.found), dtype=torch.long)
-        delta = self.data.images(index).neg_()
-        for row, example in enumerate(index.tolist()):
-            delta[row] += self.found[example]
-        with replacing(path) as draft, draft.open("wb") as file:
-            np.savez_compressed(file, format=PERTURBATIONS_FORMAT, index=index.numpy(), delta=delta.numpy())
+        """Differences only, which compress well and hold no picture of the data. Written an image at a time."""
+        index = np.array(sorted(self.found), np.int64)
+        header = {"descr": "<f4", "fortran_order": False, "shape": (len(index), *self.data.shape)}
+        with replacing(path) as draft, ZipFile(draft, "w", ZIP_DEFLATED) as archive:
+            for name, values in ("format", np.array(PERTURBATIONS_FORMAT)), ("index", index):
+                with archive.open(f"{name}.npy", "w") as member:
+                    npy.write_array(member, values)
+            with archive.open("delta.npy", "w", force_zip64=True) as member:
+                npy.write_array_header_1_0(member, header)
+                for example in index.tolist():
+                    member.write((self.found[example] - _clean(self.data, example)).numpy().tobytes())
 
 
-def load_perturbations(path: Path, data: Data) -> dict[int, Tensor]:
+def _clean(data: Data, example: int) -> Tensor:
+    return data.images(torch.tensor([example]))[0]
+
+
+def load_perturbations(path: Path, data: Data) -> Mapping[int, Tensor]:
     """The stored adversarial images for those examples that `data` holds."""
-    with blamed_on(f"cannot read {path}"), np.load(path) as stored:
+    found = ImageStore()
+    with blamed_on(f"cannot read {path}"), np.load(path) as stored, ExitStack() as stack:
         if stored["format"] != PERTURBATIONS_FORMAT:
             raise InputError(f"{path} has format {stored['format']}; upgrade epsboard to read it")
-        index, delta = torch.from_numpy(stored["index"]), torch.from_numpy(stored["delta"])
-        held = index < len(data)
-        images = data.images(index[held]).add_(delta[held]).clamp_(0, 1)
-        return dict(zip(index[held].tolist(), images, strict=True))
+        member = stack.enter_context(stored.zip.open("delta.npy"))
+        npy.read_magic(member)
+        index, (shape, transposed, dtype) = stored["index"].tolist(), npy.read_array_header_1_0(member)
+        if shape != (len(index), *data.shape) or transposed or min(index, default=0) < 0:
+            raise InputError(f"{path} does not hold a perturbation of shape {data.shape} for each of its examples")
+        for example in index:
+            delta = np.frombuffer(member.read(dtype.itemsize * math.prod(data.shape)), dtype).reshape(data.shape)
+            if example < len(data):
+                found[example] = _clean(data, example).add_(torch.tensor(delta)).clamp_(0, 1)
+    return found

@@ -4,6 +4,8 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import islice
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +17,7 @@ from harness.data import Data
 from harness.draws import Draws, stable_hash
 from harness.engine import Engine
 from harness.evidence import Evidence
+from harness.image_store import ImageStore
 from harness.journal import Block, Journal
 from harness.judge import Judge
 from harness.lanes import in_lanes
@@ -49,7 +52,7 @@ class Run:
     gauge: Engine | None = None
     journal: Journal | None = None
     flags: list[str] = field(default_factory=list)
-    adversarial: dict[int, Tensor] = field(default_factory=dict)
+    adversarial: ImageStore = field(default_factory=ImageStore)
     stages: int = 0
     repeats: Counter[str] = field(default_factory=Counter)
 
@@ -159,20 +162,19 @@ class Run:
     def _sweep(self, name: str, index: Tensor, work: Callable[[Task], Block]) -> Iterator[Block]:
         self.stages += 1
         stage, journal = f"{self.stages}-{name}", self.journal
+        saved = journal.read(stage) if journal else iter(())
         with progress(name, len(index)) as advance:
-            blocks = self.cluster.from_leader(lambda: journal.read(stage) if journal else [])
-            while True:
+            while len(index):
+                blocks = self.cluster.from_leader(lambda: list(islice(saved, 1)))
+                if not blocks:
+                    blocks = [block for block in self.cluster.gather(self._next_block(index, work)) if block]
+                    self.cluster.from_leader(partial(journal.append, stage, blocks) if journal else lambda: None)
                 for block in blocks:
                     index = index[~torch.isin(index, block["index"])]
                     self.meter.forward += int(block["passes"][0])
                     self.meter.backward += int(block["passes"][1])
                     advance(len(block["index"]))
                     yield block
-                if not len(index):
-                    return
-                blocks = [block for block in self.cluster.gather(self._next_block(index, work)) if block]
-                if journal:
-                    journal.append(stage, blocks)
 
     def _next_block(self, index: Tensor, work: Callable[[Task], Block]) -> Block:
         """This process's next share of the work. Running out of memory halves the batch and tries again."""

@@ -1,7 +1,9 @@
 """Files that are whole or absent, and the versioned JSON documents kept in them."""
 
+import errno
 import hashlib
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,19 +15,46 @@ from pydantic import BaseModel, ConfigDict
 
 from harness.errors import InputError, blamed_on
 
+DRAFTS = ".*.draft"
+NO_ROOM = {
+    errno.ENOSPC: "the disk is full",
+    errno.EDQUOT: "the disk quota is spent",
+    errno.EFBIG: "it is larger than a file may be here (see ulimit -f)",
+}
+TORCH_NO_ROOM = r"PytorchStreamWriter failed writing|unexpected pos \d+ vs|basic_ios::clear"
+
+
+@contextmanager
+def writing(what: object) -> Iterator[None]:
+    """Report a lack of room as what it is, naming the file."""
+    try:
+        yield
+    except Exception as error:
+        # safetensors passes on only the system's words, and torch.save not even those.
+        causes = [cause for number, cause in NO_ROOM.items() if _tells_of(error, number)]
+        causes += ["the disk is full, or files may not be so large"] * bool(re.search(TORCH_NO_ROOM, str(error)))
+        if not causes or isinstance(error, InputError):
+            raise
+        raise InputError(f"cannot write {what}: {causes[0]}. Make room, and run the same command again") from error
+
+
+def _tells_of(error: Exception, number: int) -> bool:
+    return getattr(error, "errno", None) == number or os.strerror(number) in str(error)
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a path to write, which takes the place of `path` once the block has ended well."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{uuid4().hex}.draft")
-    try:
-        yield draft
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    draft = path.with_name(DRAFTS.replace("*", uuid4().hex))
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield draft
+            with draft.open("rb+") as file:
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -71,7 +100,10 @@ class Document(Frozen):
         with blamed_on(f"cannot read {path}"):
             return cls.model_validate_json(path.read_text(encoding="utf-8-sig"))
 
-    def write(self, path: Path) -> None:
+    def as_json(self) -> str:
         # A line per field keeps diffs small, though some fields list every example.
         fields = (self.model_dump_json(include={name})[1:-1] for name in type(self).model_fields)
-        write_text(path, "{\n " + ",\n ".join(fields) + "\n}\n")
+        return "{\n " + ",\n ".join(fields) + "\n}\n"
+
+    def write(self, path: Path) -> None:
+        write_text(path, self.as_json())

@@ -63,7 +63,7 @@ def values_of(tensor: Tensor) -> bytes:
     tensor = tensor.detach().cpu()
     if tensor.layout not in (torch.strided, torch._mkldnn):  # type: ignore[attr-defined]
         sparse = tensor.to_sparse_coo().coalesce()
-        return sparse.indices().numpy().tobytes() + values_of(sparse.values())
+        return bytes(sparse.indices().numpy().tobytes()) + values_of(sparse.values())
     tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
     tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
     return tensor.float().contiguous().numpy().tobytes()
@@ -198,7 +198,7 @@ def _stand_ins(model: nn.Module, device: torch.device, widen: bool) -> Iterator[
                             name not in BOOKKEEPING
                             and (other := stand_in(value, table is module._buffers)) is not value
                         ):
-                            stack.callback(table.__setitem__, name, value)
+                            stack.callback(operator.setitem, table, name, value)
                             table[name] = other
         yield
 

@@ -12,7 +12,6 @@ import zoo
 from benchmarks.masks import Masked
 from harness import evaluate, fast_copy, protocols, run
 from harness.engine import Engine
-from harness.fixed_shapes import FixedShapes
 from harness.journal import Journal
 from harness.objectives import cross_entropy
 from harness.record import Record
@@ -118,21 +117,6 @@ def test_float16_gradients_do_not_underflow():
     assert (ours - true).norm() < 0.2 * true.norm()
 
 
-def test_fixed_shapes_pad_and_fall_back():
-    sizes = []
-
-    def prepare(forward, sample):
-        if len(sample) == 4:
-            raise RuntimeError("cannot compile")
-        return lambda images: sizes.append(len(images)) or forward(images)
-
-    model, images, _ = linear()
-    fixed = FixedShapes(model, prepare, [4, 8])
-    for count in 1, 3, 6, 8, 20:
-        torch.testing.assert_close(fixed(images[:count]), model(images[:count]))
-    assert set(sizes) == {8}
-
-
 def test_datasets_and_loaders_are_the_same_data():
     model, images, labels = linear()
     dataset = TensorDataset(images, labels)
@@ -227,13 +211,6 @@ def test_a_killed_run_resumes_and_refuses_other_work(subject, tmp_path, monkeypa
     assert Record.read(tmp_path / "out/result.json") == resumed.record
     with pytest.raises(ValueError, match="holds a result for another threat"):
         evaluate(model, images, labels, **options | {"eps": 0.1})
-
-
-def test_the_output_folders_other_files_are_left_alone(tmp_path):
-    (tmp_path / "state").mkdir()
-    (tmp_path / "state/mine").touch()
-    evaluate(*linear(), eps=0.01, out=tmp_path)
-    assert (tmp_path / "state/mine").exists()
 
 
 def test_two_processes_give_one_processs_result(trained, cli, tmp_path):

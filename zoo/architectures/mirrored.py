@@ -9,6 +9,8 @@ from torch import Tensor, nn
 class Mirrored(nn.Sequential):
     """z(x) = (net(x) + net(mirror x)) / 2. It is one model, and attacks see both halves."""
 
+    description = "averaged over the image and its mirror image"
+
     @classmethod
     def of(cls, net: nn.Module) -> "Mirrored":
         """The weights keep their names."""
