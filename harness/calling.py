@@ -55,7 +55,7 @@ def _forward(net: nn.Module, way: Way) -> Forward:
 
     def forward(images: Tensor) -> Tensor:
         # Copies both ways: the model may change its input in place, and write its next output over this one.
-        own = images.to(way.dtype, copy=True)
+        own = images.to(way.dtype, copy=True, memory_format=torch.contiguous_format)
         with one_at_a_time:
             logits: Tensor = _AsLeaf.apply(own, call) if way.leaf else call(own)
             return logits.to(images.device, copy=True)

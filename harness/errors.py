@@ -42,5 +42,7 @@ def blamed_on(context: str) -> Iterator[None]:
         yield
     except (InputError, MemoryError):
         raise
+    except SystemExit as error:  # its status must not pass for ours, least of all where it is 0
+        raise InputError(f"{context}: it calls sys.exit({error.code!r})") from error
     except Exception as error:
         raise InputError(f"{context}: {summary(error)}") from error

@@ -81,7 +81,7 @@ def true_float32(device: torch.device) -> Iterator[None]:
     torch has an old and a new set of switches, and refuses to read the old where the two disagree. So both are set.
     """
     cudnn, mkldnn = cast(Any, torch.backends.cudnn), cast(Any, torch.backends.mkldnn)
-    switches = (cudnn, cudnn.conv, cudnn.rnn, torch.backends.cuda.matmul, mkldnn.matmul, mkldnn.conv)
+    switches = (cudnn, cudnn.conv, torch.backends.cuda.matmul, mkldnn.matmul, mkldnn.conv)
     dtype, before = torch.get_default_dtype(), [switch.fp32_precision for switch in switches]
     matmul, tf32 = "highest", True  # as torch starts, and as they stay for a caller who sets the new switches
     with suppress(RuntimeError):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from harness.errors import InputError, blamed_on
 from harness.identity import Identity
-from harness.storage import DRAFTS, Document, replacing
+from harness.storage import Document, drop_drafts, replacing
 
 Block = dict[str, Tensor]
 CLAIM_FILE = "identity.json"
@@ -56,7 +56,8 @@ class Journal:
                 draft.write_bytes(save({name: tensor.contiguous() for name, tensor in block.items()}))
 
     def discard(self) -> None:
-        for pattern in "*.safetensors", DRAFTS, CLAIM_FILE:
+        drop_drafts(self.folder)
+        for pattern in "*.safetensors", CLAIM_FILE:
             for path in self.folder.glob(pattern):
                 path.unlink()
         with suppress(OSError):  # somebody has put a file of their own in it

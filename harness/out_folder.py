@@ -12,6 +12,7 @@ from harness.identity import Identity
 from harness.journal import Journal
 from harness.record import PERTURBATIONS_FILE, RECORD_FILE, Record
 from harness.result import Result, load_perturbations
+from harness.storage import drop_drafts
 
 STATE_FOLDER = "epsboard-state"
 ADVICE = "choose another folder, or replace it with --overwrite"
@@ -24,6 +25,7 @@ class OutFolder:
         self.path = path
         self.earlier = None if overwrite else self._replaceable(identity, predictions)
         self.journal = Journal(path / STATE_FOLDER, identity, overwrite)
+        drop_drafts(path)
 
     def _replaceable(self, identity: Identity, predictions: list[int]) -> Record | None:
         if not (self.path / RECORD_FILE).exists():

@@ -15,7 +15,6 @@ from pydantic import BaseModel, ConfigDict
 
 from harness.errors import InputError, blamed_on
 
-DRAFTS = ".*.draft"
 NO_ROOM = {
     errno.ENOSPC: "the disk is full",
     errno.EDQUOT: "the disk quota is spent",
@@ -45,7 +44,7 @@ def _tells_of(error: Exception, number: int) -> bool:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a path to write, which takes the place of `path` once the block has ended well."""
-    draft = path.with_name(DRAFTS.replace("*", uuid4().hex))
+    draft = path.with_name(f".{uuid4().hex}.draft")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -55,6 +54,12 @@ def replacing(path: Path) -> Iterator[Path]:
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
+
+
+def drop_drafts(folder: Path) -> None:
+    """Those that a killed process left, in a folder that this one has claimed."""
+    for draft in folder.glob(f".{'[0-9a-f]' * 32}.draft"):
+        draft.unlink()
 
 
 @contextmanager
@@ -87,7 +92,8 @@ def cache_folder() -> Path:
 
 
 class Frozen(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    # pydantic 2.9 would warn of every field that begins with "model_".
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, protected_namespaces=())
 
 
 class Document(Frozen):

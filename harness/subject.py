@@ -1,10 +1,11 @@
 """Borrowing the user's model, and giving it back as it was."""
 
 import hashlib
+import inspect
 import operator
 import random
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from itertools import chain
 from typing import Any
 from unittest import mock
@@ -102,13 +103,15 @@ def own_generators(device: torch.device) -> Iterator[None]:
 
 
 def _set_mode(module: nn.Module, training: bool) -> None:
-    """Through `train`, which some layers override to merge and unmerge their weights."""
-    try:
-        module.train(training)
-    except NotImplementedError:  # a module from torch.export, whose mode is built in
-        module.training = training
-        for child in module.children():
-            _set_mode(child, training)
+    """Through `train` and `eval`, which some layers override to merge and unmerge their weights."""
+    # Others make `train` their training loop. A module from torch.export has its mode built in, and refuses both.
+    with suppress(NotImplementedError):
+        if "mode" in inspect.signature(module.train).parameters:
+            module.train() if training else module.eval()
+            return
+    module.training = training
+    for child in module.children():
+        _set_mode(child, training)
 
 
 @contextmanager

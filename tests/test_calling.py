@@ -78,6 +78,22 @@ class Recomputed(torch.autograd.Function):
             return None, *torch.autograd.grad(ctx.net(inputs[0]), inputs, gradient)
 
 
+class WithATrainingLoop(nn.Sequential):
+    def train(self, epochs=10):
+        raise AssertionError("training has begun")
+
+
+class WithItsOwnEval(nn.Sequential):
+    noise = 1.0
+
+    def eval(self):
+        self.noise = 0.0
+        return super().eval()
+
+    def forward(self, images):
+        return self[0](images + self.noise * torch.rand_like(images))
+
+
 def with_sparse_weights(net):
     model = Around(net, lambda self, x: F.linear(x.flatten(1), self.weight.to_dense(), self.net[1].bias))
     model.register_buffer("weight", net[1].weight.data.to_sparse_csr())
@@ -119,6 +135,8 @@ MODELS = {
     "checkpoint": around(lambda self, x: checkpoint(self.net, x, use_reentrant=False)),
     "own checkpoint": around(lambda self, x: Recomputed.apply(self.net, x, *self.net.parameters())),
     "uncopyable": around(lambda self, x: self.net(x), lock=threading.Lock()),
+    "training loop": lambda net: WithATrainingLoop(nn.Dropout(), net),
+    "own eval": WithItsOwnEval,
     "sparse": with_sparse_weights,
     "inference tensors": made_for_inference,
     "float64": lambda net: net.double(),

@@ -141,6 +141,7 @@ def test_blocks_of_other_code_are_refused_or_dropped():
         evaluate(written(net, "x = x.detach()"), images, labels, **QUICK, out=OUT)
     with pytest.raises(InputError, match="unfinished evaluation with another model code"):
         evaluate(written(net), images, labels, **QUICK, out=OUT)
+    (OUT / f".{'0a' * 16}.draft").touch()
     again = evaluate(written(net), images, labels, **QUICK, out=OUT, overwrite=True)
     assert again.record.broken_by == evaluate(net, images, labels, **QUICK).record.broken_by
     assert {path.name for path in contents(OUT)} == {"result.json", "perturbations.npz"}
@@ -193,7 +194,7 @@ def test_a_file_that_is_not_ours_is_not_replaced(name):
     assert contents(OUT) == {OUT / name: b"{}"}
 
 
-@pytest.mark.parametrize("name", ["state/mine", "epsboard-state/notes.txt", ".lock"])
+@pytest.mark.parametrize("name", ["state/mine", "epsboard-state/notes.txt", ".lock", ".thesis.draft"])
 def test_other_files_are_left_alone(name):
     (OUT / name).parent.mkdir(parents=True)
     (OUT / name).write_text("mine")
