@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 PERTURBATIONS_FORMAT = 1
+COMPRESSION = 4  # zlib's default takes about four times as long, for a tenth less
 
 
 @dataclass(frozen=True, repr=False)
@@ -86,7 +87,7 @@ class Result:
         """Differences only, which compress well and hold no picture of the data. Written an image at a time."""
         index = np.array(sorted(self.found), np.int64)
         header = {"descr": "<f4", "fortran_order": False, "shape": (len(index), *self.data.shape)}
-        with replacing(path) as draft, ZipFile(draft, "w", ZIP_DEFLATED) as archive:
+        with replacing(path) as draft, ZipFile(draft, "w", ZIP_DEFLATED, compresslevel=COMPRESSION) as archive:
             for name, values in ("format", np.array(PERTURBATIONS_FORMAT)), ("index", index):
                 with archive.open(f"{name}.npy", "w") as member:
                     npy.write_array(member, values)

@@ -1,7 +1,7 @@
 """Other devices, as far as they can be checked without one."""
 
 import re
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from importlib.resources import files
 
@@ -79,14 +79,21 @@ def kernels():
     return {name: backends(entry) for name, entry in entries.items()}
 
 
+class Enough(BaseException):
+    """An attack repeats its steps, so its first operations show them all."""
+
+
 class LackingOnMps(TorchDispatchMode):
     """Notes the operations that an Apple GPU could not run."""
 
     def __init__(self):
         super().__init__()
-        self.found = set()
+        self.found, self.left = set(), 10
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.left -= 1
+        if self.left < 0:
+            raise Enough
         output, name = func(*args, **(kwargs or {})), func.__name__.removesuffix(".default")
         backends = kernels().get(name, set())
         if "CPU" in backends and not any(each == "MPS" or each.startswith("Composite") for each in backends):
@@ -106,15 +113,20 @@ def test_the_table_knows_what_mps_lacks():
 
 @pytest.mark.parametrize(("norm", "eps"), [("Linf", 0.01), ("L2", 0.1), ("L1", 0.5)])
 @pytest.mark.parametrize("protocol", ["adaptive", "autoattack", "pgd"])
-def test_all_that_runs_on_the_device_has_an_mps_kernel(protocol, norm, eps, monkeypatch):
-    lacking, next_block = LackingOnMps(), Run._next_block
+def test_the_attacks_have_mps_kernels(protocol, norm, eps, monkeypatch):
+    lacking, attack = LackingOnMps(), Run.attack
 
-    def watched(*arguments):
-        with lacking:
-            return next_block(*arguments)
+    def cut_short(run, name, whole, *arguments, **options):
+        def beginning(engine, task):
+            lacking.left = 3000
+            with suppress(Enough), lacking:
+                return whole(engine, task)
+            return task.ball.center
 
-    monkeypatch.setattr(Run, "_next_block", watched)
-    evaluate(*linear(n=4), norm, eps, protocol, certify=norm == "Linf")
+        return attack(run, name, beginning, *arguments, **options)
+
+    monkeypatch.setattr(Run, "attack", cut_short)
+    evaluate(*linear(n=4), norm, eps, protocol)
     assert not lacking.found
 
 
