@@ -1,5 +1,7 @@
-"""Training steps on the meta device, which stands in for a GPU: what they call there, and what they ask of the host."""
+"""Training beyond one CPU process. The meta device stands in for a GPU."""
 
+import re
+import sys
 from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
@@ -13,9 +15,12 @@ from torch.utils._pytree import tree_leaves
 
 from harness.cluster import Cluster
 from harness.data.arrays import from_arrays
+from tests.rig import CPU
+from tests.subjects import torchrun
 from zoo import architectures, batches, recipes, training, updates
 from zoo.batches import Batches
 from zoo.defenses import DEFENSES
+from zoo.network import Network
 from zoo.trainer import Trainer
 
 META = torch.device("meta")
@@ -89,3 +94,35 @@ def test_a_step_needs_only_what_mps_and_a_cuda_graph_allow(name, monkeypatch):
     assert not step.from_host
     assert torch.float64 not in making.types | step.types
     assert [name for name in sorted(making.called | step.called) if not runs_on_mps(name)] == []
+
+
+def test_the_tenth_network_of_a_process_is_still_compiled():
+    recipe, compiled = recipes.recipe("plain"), []
+
+    def backend(graph, _):
+        compiled.append(graph)
+        return graph
+
+    with training._ready_to_train(CPU):
+        for classes in range(2, 12):
+            net = Network(torch.nn.Linear(2, classes), recipe, CPU, (1, 1, 2))
+            torch.compile(net.eager, dynamic=False, backend=backend)(torch.zeros(1, 2))
+    assert len(compiled) == 10
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_no_thread_that_ran_collectives_outlives_the_job(tmp_path):
+    """One that frees a tensor while Python shuts down aborts the process, in some runs only."""
+    (tmp_path / "script.py").write_text(
+        "import atexit, pathlib, torch\n"
+        "from harness.cluster import Cluster\n"
+        "def threads():\n"
+        "    return set(pathlib.Path('/proc/self/task').iterdir())\n"
+        "atexit.register(lambda: print(f'<{len(used)} used, {len(used & threads())} left>'))\n"
+        "cluster = Cluster.join()\n"
+        "torch.optim.SGD([torch.ones(1, requires_grad=True)])\n"
+        "idle = threads()\n"
+        "cluster.total(torch.ones(1))\n"
+        "used = threads() - idle\n"
+    )
+    assert re.findall(r"<[1-9]\d* used, (\d+) left>", torchrun(tmp_path / "script.py")) == ["0", "0"]
