@@ -25,8 +25,7 @@ def _group() -> "dist.ProcessGroup":
 
     Its threads would then free their last tensors while Python shuts down, which aborts the process.
     """
-    group: dist.ProcessGroup = dist.new_group(timeout=PATIENCE)
-    return group
+    return cast("dist.ProcessGroup", dist.new_group(timeout=PATIENCE))
 
 
 def _leave() -> None:

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Annotated, Literal, Self, get_args
 
 import pandas as pd
-from pydantic import Field, JsonValue, model_validator
+from pydantic import AfterValidator, Field, JsonValue, model_validator
 
 from harness.record import DataInfo, Finding
 from harness.storage import Document, Frozen
@@ -43,6 +43,8 @@ class Effect(Frozen):
 
 
 class Study(Document):
+    # Format 1 lacks the topic `claims` and its fields.
+    format: Annotated[Literal[1, 2], AfterValidator(lambda _: 2)] = 2  # type: ignore[assignment]
     topic: Topic
     scale: str
     settings: dict[str, JsonValue]  # where its models differ from their recipes

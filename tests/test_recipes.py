@@ -1,6 +1,7 @@
 """Recipes against their authors' runs, the settings that imply others, and the `scarce` scale."""
 
 import copy
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +27,7 @@ from zoo.cost import flops_per_example
 from zoo.defenses.fast_ibp import smoothed
 from zoo.forecast import Forecast
 from zoo.network import Network
+from zoo.pools import read_pool
 from zoo.recipe import dip_at, peak_at
 from zoo.training import check_recipe
 from zoo.updates import Updates
@@ -140,6 +142,14 @@ def test_a_published_pool_is_asked_for_before_anything_is_loaded_or_written(name
     assert cli("train", name, "--scale", "paper", "--data", "nothing.npz", "--out", "out").refused("save that as")
     assert not Path("out").exists()
     check_recipe(recipes.recipe(name, "paper", {"pool": "mine.npz"}))
+
+
+def test_a_pool_in_the_layout_of_carmon_et_al_loads():
+    pixels, labels = np.random.default_rng(0).integers(256, size=(6, 32, 32, 3), dtype=np.uint8), np.arange(6)
+    Path("pool.pickle").write_bytes(pickle.dumps({"data": pixels, "extrapolated_targets": labels, "ti_index": -labels}))
+    pool = read_pool(Path("pool.pickle"), from_arrays(torch.rand(2, *CIFAR), torch.arange(2)), 10, None)
+    assert np.array_equal(pool.pixels.permute(0, 2, 3, 1), pixels)
+    assert pool.labels.tolist() == labels.tolist()
 
 
 def test_another_file_cannot_pass_for_a_published_pool(digits_train):

@@ -40,6 +40,6 @@ def flops_per_example(recipe: Recipe, shape: Shape, classes: int) -> float:
         parents = {name: architectures.of_recipe(recipe, shape, classes) for name in recipe.needs}
         defense = build_defense(small, data, classes, parents, None, CPU, Cluster())
         batch = next(Batches(small, data, classes, None, CPU, Cluster()).epoch(0))
-        with _Counter() as counter:
+        with _Counter() as counter:  # type: ignore[no-untyped-call]
             defense.step(batch, Updates(small, list(defense.parameters()), 1, Cluster()))
     return float(counter.flops) / SAMPLE

@@ -31,7 +31,7 @@ class Method:
     @property
     def ours(self) -> bool:
         """Made for this project, and not like for like with the reviewed methods."""
-        return self.always["defense"] == "speedrun"
+        return bool(self.always["defense"] == "speedrun")
 
 
 def _method(
