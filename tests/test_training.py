@@ -128,7 +128,7 @@ def test_reproduce_deals_rows_to_ranks_and_skips_what_is_done(cli):
     ]
     torchrun("-m", "--", "leaderboard", *command)
     assert sorted(pd.read_csv("out/leaderboard.csv").name) == ["ensemble-at", "fast", "plain"]
-    files = [*Path("out").rglob("result.json"), *Path("out").rglob("*.safetensors")]
+    files = [*Path("out").rglob("result.json"), *Path("out/models").rglob("*.safetensors")]
     stamps = [path.stat().st_mtime_ns for path in files]
     assert cli(*command).status == 0
     assert cli(*command, "--set", "lr=0.01").refused("--overwrite")
