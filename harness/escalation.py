@@ -12,10 +12,10 @@ from harness.engine import Engine, Forward
 from harness.run import Run
 from harness.unmasking import useful_views
 
-FIRST_QUERIES = 500
+FIRST_QUERIES, MORE_QUERIES = 500, 2000
 RANDOM_STEPS = 20
 # The first wave of a pursuit, as a share of the survivors and at least.
-WAVE = 0.25, 8
+WAVE = 0.15, 8
 RANDOM_WAVE = 0.1, 2
 
 
@@ -42,14 +42,12 @@ def escalate(run: Run, surrogate: Forward | None, among: Tensor) -> int:
     by_square = run.attack("square", each_target(square(FIRST_QUERIES)), scores, among)
     keeping_up = among[(2 * (run.clean_margins - run.latest_margins) >= run.clean_margins - run.margins)[among]]
     white_box = standard_attacks(run.threat.norm, False)
-    long_square = white_box.pop("square")
+    whole_square = white_box.pop("square")
     for name, attack in white_box.items():
         pursue(run, name, attack, leader, among)
     # Where random search finds what gradients did not, their margins do not tell who is next.
-    if by_square:
-        by_square += run.attack("square", long_square, scores, among)
-    else:
-        by_square += pursue(run, "square", long_square, scores, keeping_up)
+    if by_square := by_square or pursue(run, "square", each_target(square(MORE_QUERIES)), scores, keeping_up):
+        by_square += run.attack("square", whole_square, scores, among)
     if outdoes_gradients(by_square, len(run.data)):
         run.flag("black-box-wins")
     return standing - len(run.survivors)

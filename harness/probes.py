@@ -5,13 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
 from harness.attacks.task import Task
 from harness.engine import Engine, Forward, magnitude
 from harness.objectives import margin, rival_lead
-from harness.rows import TINY, dot, length, peak
+from harness.rows import TINY, cosines, dot, length, peak
 from harness.views.reconnecting import attached, straight_through
 from harness.views.watching import LAYERS, Call, watched
 
@@ -108,5 +107,4 @@ def gradient_through(engine: Engine, view: Forward, task: Task) -> Tensor | None
 
 def agreement(first: Tensor, second: Tensor) -> float:
     """The median cosine between two batches of gradients."""
-    first, second = (gradient / (peak(gradient) + TINY) for gradient in (first, second))
-    return float(F.cosine_similarity(first.flatten(1), second.flatten(1)).median())
+    return float(cosines(first, second).median())

@@ -32,6 +32,12 @@ def peak(images: Tensor) -> Tensor:
     return images.abs().amax((1, 2, 3), keepdim=True)
 
 
+def cosines(a: Tensor, b: Tensor) -> Tensor:
+    # Squares of a small gradient underflow, so bring it to unit scale first.
+    a, b = (images / (peak(images) + TINY) for images in (a, b))
+    return torch.cosine_similarity(a.flatten(1), b.flatten(1))
+
+
 def choose(condition: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor:
     """Rows of `chosen` where the condition holds. Exact, because the weights are 0 and 1."""
     return torch.lerp(otherwise, chosen, per_row(condition).to(chosen.dtype))

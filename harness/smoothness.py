@@ -2,14 +2,13 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from harness.attacks.climb import Climb
 from harness.attacks.task import Task
 from harness.engine import Engine
 from harness.journal import Block
 from harness.objectives import rival_lead
-from harness.rows import TINY, peak
+from harness.rows import TINY, cosines
 from harness.run import Run
 
 SAMPLE = 16
@@ -26,7 +25,7 @@ def turning(run: Run, engine: Engine) -> Tensor:
         objective = rival_lead(task.labels, task.rivals[:, 0])
         _, _, here = engine.gradient(task.ball.center, objective)
         _, _, there = engine.gradient(task.ball.tight_step(task.ball.center, here, 1), objective)
-        return {"turning": 1 - F.cosine_similarity(*((g / (peak(g) + TINY)).flatten(1) for g in (here, there)))}
+        return {"turning": 1 - cosines(here, there)}
 
     return run.collect("turning", run.survivors, work)["turning"]
 

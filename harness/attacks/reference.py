@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from harness.attacks.task import Attack, Task
 from harness.engine import Engine
-from harness.errors import InputError
+from harness.errors import InputError, blamed_on
 from harness.threat import Threat
 
 BATCH_SIZE = 250  # the package's default; its draws depend on it
@@ -29,6 +29,19 @@ class _Metered(nn.Module):
         return logits
 
 
+def _rehearse_square(threat: Threat, image: Tensor) -> None:
+    """It fails on some shapes, and runs last, so it is tried first on a model that nothing fools."""
+    from pyautoattack import AutoAttack
+
+    def constant(images: Tensor) -> Tensor:
+        return images.new_tensor([1, 0]).expand(len(images), -1)
+
+    square = AutoAttack(nn.Identity(), device=image.device, eps=threat.eps, norm=threat.norm).square
+    square.predict, square.n_queries = constant, 2
+    with blamed_on(f"pyautoattack's Square fails on images of {tuple(image.shape[1:])}; use the autoattack protocol"):
+        square.perturb(image, image.new_zeros(1).long())
+
+
 def reference(threat: Threat, classes: int, random: bool) -> Attack:
     if classes < 4:
         raise InputError(
@@ -40,6 +53,8 @@ def reference(threat: Threat, classes: int, random: bool) -> Attack:
 
         logging.getLogger("auto-attack").addHandler(logging.NullHandler())
         images = task.ball.center
+        if not random:
+            _rehearse_square(threat, images[:1])
         version = "rand" if random else "standard"
         package = AutoAttack(
             _Metered(engine), device=images.device, eps=threat.eps, norm=threat.norm, seed=task.seed, version=version

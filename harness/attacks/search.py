@@ -1,7 +1,6 @@
 """The adaptive protocol's searches, as schedules of rounds over (example, rival class) pairs."""
 
-from collections.abc import Sequence
-from itertools import cycle
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -14,8 +13,10 @@ from harness.ball import L1Ball
 from harness.engine import Engine
 from harness.objectives import dlr, rival_lead
 
+OPENING = Climb(2, 1.5)
 
-def _schedule(*rounds: Round, opening: Climb = Climb(2, 1.5)) -> Attack:  # noqa: B008
+
+def _schedule(*rounds: Round, opening: Climb = OPENING) -> Attack:
     def attack(engine: Engine, task: Task) -> Tensor:
         pairs = Pairs(engine, task, opening)
         for round_ in rounds:
@@ -50,26 +51,19 @@ def search(engine: Engine, task: Task) -> Tensor:
     return (_sparse if isinstance(task.ball, L1Ball) else _dense)(engine, task)
 
 
-SOFT = Climb(30, momentum=0, softness=0.3)
-SHAKEN = Climb(30, noise=0.6)
-WIDE = Climb(30, softness=1, widening=2)
-HOP = Climb(20, 0.5, softness=0.1, noise=0.3)
-
-
-def _restarts(slacks: Sequence[float]) -> list[Round]:
-    kinds = cycle([(SOFT, "random"), (HOP, "hop"), (SHAKEN, "random"), (HOP, "hop"), (WIDE, "random"), (HOP, "hop")])
-    return [Round(climb, slack, start=start) for slack, (climb, start) in zip(slacks, kinds, strict=False)]
-
+SOFT = Round(Climb(30, momentum=0, softness=0.3))
+SHAKEN = Round(Climb(30, noise=0.6))
+WIDE = Round(Climb(30, softness=1, widening=2))
+HOP = Round(Climb(20, 0.5, softness=0.1, noise=0.3), start="hop")
+RESTARTS = (SOFT, HOP, SHAKEN, HOP, WIDE, HOP) * 5
 
 deep_search = _schedule(
     Round(Climb(12, softness=0.5)),
-    Round(Climb(20, noise=0.6, widening=1)),
-    Round(WIDE, slack=0.7, leaders=2),
-    Round(SOFT, slack=0.7, leaders=2),
-    Round(SHAKEN, slack=0.7, leaders=2),
+    Round(Climb(14, noise=0.6, widening=1)),
+    *(replace(round_, slack=0.7, leaders=2) for round_ in (SOFT, WIDE, SHAKEN)),
     Round(fab(30), slack=0.3, leaders=1),
     Round(apgd(dlr), slack=0.3, leaders=1),
-    *_restarts([0.4 * 0.93**turn for turn in range(30)]),
+    *(replace(round_, slack=0.4 * 0.93**turn) for turn, round_ in enumerate(RESTARTS)),
     Round(Climb(40, 0.2), slack=0.03, start="best", exact=True),
 )
 

@@ -32,7 +32,7 @@ def _seen(forward: Forward, images: Tensor) -> tuple[dict[Place, Tensor], Tensor
 
     outputs = watched(forward, handler)(images)
     count, classes = outputs.shape
-    found = {}
+    found: dict[Place, Tensor] = {}
     for place, scores in enumerate(map(two_sided, seen.values())):
         if scores.shape[-1] == classes and not scores.numel() % outputs.numel():
             stacked, interleaved = scores.reshape(-1, count, classes), scores.reshape(count, -1, classes).unbind(1)
