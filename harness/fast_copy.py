@@ -104,7 +104,7 @@ def _folded(net: nn.Module) -> nn.Module:
 
 
 def _frozen(model: nn.Module, dtype: torch.dtype, rewrite: bool) -> nn.Module:
-    net: nn.Module = copy.deepcopy(_Whole(model)).eval().requires_grad_(False)
+    net: nn.Module = copy.deepcopy(_Whole(model)).requires_grad_(False)
     if rewrite and any(isinstance(layer, nn.BatchNorm2d) for layer in net.modules()):
         with suppress(Exception), warnings.catch_warnings(action="ignore"):  # not every model can be traced
             net = _folded(net).requires_grad_(False)
