@@ -195,13 +195,14 @@ def _stand_ins(model: nn.Module, device: torch.device, widen: bool) -> Iterator[
                     weight.grad = None
                 if move or widen:  # what the model caches meanwhile is of no use to it afterwards
                     stack.callback(_reset, vars(module), dict(vars(module)))
-                for table in module._buffers, module._parameters, vars(module):
+                tables: list[dict[str, Any]] = [module._buffers, module._parameters, vars(module)]
+                for table in tables:
                     for name, value in list(table.items()):
                         if (
                             name not in BOOKKEEPING
                             and (other := stand_in(value, table is module._buffers)) is not value
                         ):
-                            stack.callback(operator.setitem, table, name, value)
+                            stack.callback(table.__setitem__, name, value)
                             table[name] = other
         yield
 
