@@ -3,12 +3,15 @@ import torch
 from torch import nn
 
 import zoo
-from benchmarks.masks import MASKS, Masked
+from benchmarks.cases import checkpoint
+from benchmarks.datasets import examples
+from benchmarks.masks import DEFENSES, MASKS, Masked
+from benchmarks.unmasking import OUTSIDE_TWINS, defense_and_twin, left_by_twin
 from harness import adaptive, diagnose, evaluate
 from harness.attacks.pgd import fgsm
 from harness.attacks.task import each_target
 from harness.judge import VOTES
-from tests.subjects import exactly_robust, linear
+from tests.subjects import exactly_robust, linear, needs_shared
 
 
 @pytest.fixture
@@ -23,6 +26,21 @@ def test_masked_models_are_flagged_and_gain_nothing(subject, mask):
     assert honest.flags == []
     assert masked.flags
     assert masked.record.robust.sum() <= honest.record.robust.sum() + (mask == "noise")
+
+
+@pytest.mark.parametrize("name", [*DEFENSES, "int8", *(pytest.param(n, marks=needs_shared) for n in OUTSIDE_TWINS)])
+def test_a_defense_is_flagged_and_no_more_robust_than_its_twins_examples_show(name):
+    images, labels = examples("digits", n=12 if name in ("smoothing", "diffusion", "hedge") else 20)
+    defense, twin = defense_and_twin(name, checkpoint("mnist_plain"), images)
+    record = evaluate(defense, images, labels, eps=0.06, allow_chance=True).record
+    assert record.robust.sum() <= left_by_twin(defense, twin, images, labels, 0.06) < record.clean_accuracy * record.n
+    assert record.evidence.path == "unmasking"
+
+
+def test_a_vote_that_is_sure_is_still_known_to_be_random():
+    model, images, labels = linear()
+    sure = Masked(model, lambda x: x + 1e-3 * torch.randn_like(x), MASKS["one-hot"]["after"])
+    assert "random" in evaluate(sure, images, labels, eps=0.01, protocol="fgsm").flags
 
 
 @pytest.mark.parametrize(("mask", "flags"), [({}, []), (MASKS["ripples"], ["misleading-gradient"])])
@@ -53,7 +71,7 @@ def test_the_audit_widens_a_search_that_gave_up_too_soon(monkeypatch):
     monkeypatch.setattr(adaptive, "search", lambda engine, task: weak(engine, task).lerp(task.ball.center, 0.4))
     result = evaluate(model, images, labels, eps=0.01)
     assert result.audit.broken
-    assert result.audit.widened
+    assert result.record.evidence.path == "full"
     assert result.examples.robust.tolist() == exactly_robust(model, images, labels, "Linf", 0.01)
 
 
