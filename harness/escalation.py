@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from harness.attacks.search import deep_search, noisy_search, search
+from harness.attacks.search import deep_search, noisy_search, outvote, search
 from harness.attacks.square import square
 from harness.attacks.standard import outdoes_gradients, standard_attacks
 from harness.attacks.task import Attack, each_target
@@ -14,6 +14,7 @@ from harness.unmasking import useful_views
 
 FIRST_QUERIES, MORE_QUERIES = 500, 2000
 RANDOM_STEPS = 20
+NEAR_JITTERS = 3
 # The first wave of a pursuit, as a share of the survivors and at least.
 WAVE = 0.15, 8
 RANDOM_WAVE = 0.1, 2
@@ -28,17 +29,19 @@ def escalate(run: Run, surrogate: Forward | None, among: Tensor) -> int:
     (name, leader), *others = views.items()
     if run.judge.random:
         run.attack(name, noisy_search, leader, among)
+        run.attack("outvote", outvote, leader, among[run.margins[among] < NEAR_JITTERS * leader.noise])
         for name, view in others:
             pursue(run, name, noisy_search, view, among)
         for name, attack in standard_attacks(run.threat.norm, True, RANDOM_STEPS).items():
             pursue(run, name, attack, leader, among)
         return standing - len(run.survivors)
 
-    for name, view in views.items() if run.masked else others:
-        run.attack(name, search, view, among)
+    if run.masked:
+        run.attack(name, search, leader, among)
     run.attack("deep-search", deep_search, leader, among)
     for name, view in others:
-        pursue(run, name, deep_search, view, among)
+        if run.attack(name, search, view, among):
+            pursue(run, name, deep_search, view, among)
     by_square = run.attack("square", each_target(square(FIRST_QUERIES)), scores, among)
     keeping_up = among[(2 * (run.clean_margins - run.latest_margins) >= run.clean_margins - run.margins)[among]]
     white_box = standard_attacks(run.threat.norm, False)

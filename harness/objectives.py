@@ -61,6 +61,11 @@ def rival_lead(labels: Tensor, targets: Tensor) -> Objective:
     return objective
 
 
+def chance_of_error(labels: Tensor, width: float) -> Objective:
+    """A step at the boundary, blurred over `width`. Its mean over a random model's draws is the share that is wrong."""
+    return lambda logits: (-margin(logits, labels) / width).sigmoid()
+
+
 def dlr(labels: Tensor, targets: Tensor) -> Objective:
     """The difference-of-logits ratio; the plain difference where there are too few classes for its scale."""
 

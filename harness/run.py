@@ -117,7 +117,7 @@ class Run:
         if not self.judge.random:
             return engine
         self.seed_model("jitter")
-        return replace(engine, repeats=self.eot_draws, noise=jitter(engine, images))
+        return replace(engine, repeats=self.eot_draws, noise=max(jitter(engine, images), engine.noise))
 
     def sample(self, among: Tensor, count: int, purpose: str) -> Tensor:
         """A seeded choice that does not depend on the order of the examples."""

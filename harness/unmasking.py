@@ -23,7 +23,7 @@ from harness.views.reconnecting import attached, guided_by, smoothed, straight_t
 
 SAMPLE = 32
 MAX_MEMBERS = 4
-MAX_VIEWS = 4
+MAX_VIEWS = 3
 TIE, CLEARLY = 0.02, 0.1  # shares of a gain
 SMOOTHING = 2 / 255
 SECANT_STEPS = (1 / 32, 1 / 4)

@@ -9,7 +9,7 @@ from torch import Tensor
 from harness.attacks.task import Best, Task
 from harness.engine import Engine
 from harness.fixed_shapes import FixedShapes
-from harness.objectives import gap, rival_lead
+from harness.objectives import Aimed, gap, rival_lead
 from harness.rows import TINY, peak, total
 from harness.views.softening import softened
 
@@ -27,9 +27,10 @@ class Climb:
     widening: float = 0.0  # of the ball, in radii
     # The draws of a random model for each gradient, if fewer than the engine's.
     draws: int | None = None
+    loss: Aimed = rival_lead
 
     def __call__(self, engine: Engine, task: Task, targets: Tensor, start: Tensor | None = None) -> Best:
-        objective, score = rival_lead(task.labels, targets), gap(task.labels, targets)
+        objective, score = self.loss(task.labels, targets), gap(task.labels, targets)
         points = task.ball.scaled(1 + self.widening).sample(task.draws) if start is None else start
         best, velocity, wide = Best(task.ball.center), torch.zeros_like(points), bool(self.widening)
         # A score on few draws would pick the luckiest point, so then only the last is scored.

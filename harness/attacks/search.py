@@ -8,10 +8,10 @@ from harness.attacks.apgd import apgd
 from harness.attacks.climb import Climb
 from harness.attacks.fab import fab
 from harness.attacks.pairs import Corner, Pairs, Round
-from harness.attacks.task import Attack, Task
+from harness.attacks.task import Attack, Task, each_target
 from harness.ball import L1Ball
 from harness.engine import Engine
-from harness.objectives import dlr, rival_lead
+from harness.objectives import chance_of_error, dlr, rival_lead
 
 OPENING = Climb(2, 1.5)
 
@@ -74,3 +74,9 @@ noisy_search = _schedule(
     Round(Climb(20, 0.3, momentum=0.8), slack=0.1, start="best"),
     opening=Climb(10, 1.5, draws=1),
 )
+
+
+def outvote(engine: Engine, task: Task) -> Tensor:
+    """A random model is judged by a majority, so spend nothing on draws that are already wrong, or far from it."""
+    climb = Climb(40, momentum=0.8, draws=4, loss=lambda labels, _: chance_of_error(labels, engine.noise))
+    return each_target(climb)(engine, task)
