@@ -64,13 +64,13 @@ def _candidates(run: Run, inside: Inside, surrogate: Forward | None) -> Iterator
     yield "straight-through", inside.logits(stepless)
     yield "attached", inside.logits(uncut)
     yield "bypass", inside.logits(bypassed(uncut))
-    for step in SECANT_STEPS:
-        yield f"secant-{round(1 / step)}", inside.logits(secant(uncut, step))
     yield "float", guided_by(logits, inside.logits(dequantized(stepless)))
     if surrogate:
         yield "transfer", guided_by(logits, surrogate)
     if not run.masked:
         return
+    for step in SECANT_STEPS:
+        yield f"secant-{round(1 / step)}", inside.logits(secant(uncut, step))
     if len(inside.members) > 1:
         yield "members", inside.mean(uncut, inside.members)
         for number, member in enumerate(inside.members[:MAX_MEMBERS], 1):

@@ -1,5 +1,6 @@
 """The adaptive protocol's searches, as schedules of rounds over (example, rival class) pairs."""
 
+import math
 from dataclasses import replace
 
 from torch import Tensor
@@ -14,13 +15,19 @@ from harness.engine import Engine
 from harness.objectives import chance_of_error, dlr, rival_lead
 
 OPENING = Climb(2, 1.5)
+MAX_SPREAD = 8
 
 
-def _schedule(*rounds: Round, opening: Climb = OPENING) -> Attack:
+def _spread(task: Task) -> float:
+    """How much further apart local optima lie than on 32x32 colour images: fewer pixels average less away."""
+    return min(max(math.sqrt(3 * 32 * 32 / task.ball.center[0].numel()), 1), MAX_SPREAD)
+
+
+def _schedule(*rounds: Round, opening: Climb = OPENING, spreads: bool = False) -> Attack:
     def attack(engine: Engine, task: Task) -> Tensor:
         pairs = Pairs(engine, task, opening)
         for round_ in rounds:
-            pairs.play(round_)
+            pairs.play(replace(round_, slack=round_.slack * _spread(task)) if spreads else round_)
         return task.ball.pull_inside(pairs.best.points)
 
     return attack
@@ -35,6 +42,7 @@ _dense = _schedule(
     Round(apgd(dlr), slack=0.03, trend=1.0),
     Round(Climb(50, 2), slack=0.015, trend=1.0),
     Round(Climb(40, 0.3), slack=0.004, trend=0.5, start="best", exact=True),
+    spreads=True,
 )
 # In L1, runs from different starts end far apart, so pairs get more slack and more restarts.
 _sparse = _schedule(
