@@ -103,7 +103,7 @@ def _cases(**threats: str) -> list[Case]:
 TUNING = _cases(
     digits_lenet="Linf 0.3 100, L2 2.0 100",
     mnist_lenet="Linf 0.3 100, L2 2.0 100",
-    trades_mnist="Linf 0.3 200, L2 2.0 100, L1 10 100",
+    trades_mnist="Linf 0.3 100, L2 2.0 100, L1 10 100",
     wong_mnist="Linf 0.15 100, L2 1.0 300, L1 8 100",
     mnist_plain="Linf 0.1 100",
     fashion_lenet="Linf 0.1 100, L2 1.5 100",
