@@ -12,7 +12,7 @@ from benchmarks.report import Table
 from harness import evaluate
 
 
-def row(protocols: list[str], device: str, case: Case) -> tuple[object, ...]:
+def row(protocols: list[str], alone: bool, device: str, case: Case) -> tuple[object, ...]:
     seconds, records = [], []
     # Ours first, so that it pays for whatever warms up.
     for protocol in protocols:
@@ -20,6 +20,8 @@ def row(protocols: list[str], device: str, case: Case) -> tuple[object, ...]:
         start = time.perf_counter()
         records.append(evaluate(model.to(device), images, labels, case.norm, case.eps, protocol).record)
         seconds.append(time.perf_counter() - start)
+    if alone:
+        return case.name, case.n, "", *(f"{r.robust.sum()} in {s:.3g} s" for r, s in zip(records, seconds, strict=True))
     peer = run_peer(*case.load(), case.norm, case.eps, device)
     return (
         case.name,
@@ -36,11 +38,12 @@ if __name__ == "__main__":
     parser.add_argument("--model", nargs="+", default=[], help="CIFAR-10 models, or trained folders, at Linf 8/255")
     parser.add_argument("--n", type=int, help="in place of each case's own")
     parser.add_argument("--protocols", nargs="+", default=["adaptive", "autoattack"])
+    parser.add_argument("--alone", action="store_true", help="without pyautoattack")
     parser.add_argument("--processes", type=int, default=1, help="more than 1 gives each a single thread")
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
     cases = [Case(model, "Linf", "8/255", 1000) for model in args.model] or matching(args.patterns)
     cases = [replace(case, n=args.n or case.n) for case in cases]
     table = Table("Case", "n", "pyautoattack", *(f"`{protocol}`" for protocol in args.protocols), "Path")
-    for cells in side_by_side(partial(row, args.protocols, args.device), cases, args.processes):
+    for cells in side_by_side(partial(row, args.protocols, args.alone, args.device), cases, args.processes):
         table.row(*cells)

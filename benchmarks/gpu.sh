@@ -1,39 +1,32 @@
 #!/usr/bin/env bash
-# Everything that needs a GPU, from a bare checkout with ../shared beside it. Each step resumes.
-# Usage: benchmarks/gpu.sh [tests|training|speedrun|evaluation|zoo|rows]...
+# Everything that needs a GPU, from a bare checkout with ../shared beside it. The most valuable steps come first.
+# Each is planned to take under 10 minutes on an H100, and resumes. The first four take about half an hour.
+# Usage: [DATA=exact CIFAR-10] [OUT=runs] benchmarks/gpu.sh [STEP]...
 set -euo pipefail
 cd "$(dirname "$0")/.."
 out=${OUT:-runs}
-train=../shared/data/cifar10-jpeg-train.parquet
-data=(--data "$train" --test-data ../shared/data/cifar10-test-1000.npz)
+rows() { python -m benchmarks.rows "$@" --data "${DATA:-../shared/data/cifar10}" --out "$out"; }
 
 tests() { python -m pytest -q tests/test_cuda.py; }
-
-# An epoch of PGD-10 takes 50,000 / (images per second).
-training() { python -m benchmarks.training_speed gpu pgd-at trades fast free yopo; }
-
-speedrun() { python -m leaderboard reproduce speedrun-short speedrun fast --scale gpu "${data[@]}" --out "$out/gpu"; }
-
-evaluation() {
-  for network in preact-resnet18 wrn-28-10; do
-    python -m leaderboard train fast --scale gpu --data $train --set architecture=$network --set epochs=5 --out "runs/$network"
-    python -m benchmarks.scaling "runs/$network" 10000
-  done
+paper() { rows attack paper fast; }
+quick-rows() { rows attack gpu plain fast yopo free --no-confirm; }
+peers() {
+  python -m benchmarks.attack_speed --model "$out/paper/models/fast" --device cuda
+  python -m benchmarks.training_speed gpu pgd-at trades fast free yopo
+}
+pgd-at() { rows attack gpu pgd-at --no-confirm; }
+mnist() { python -m benchmarks.attack_speed trades_mnist-Linf --n 10000 --protocols adaptive --alone --device cuda; }
+speedruns() {
+  rows attack cpu speedrun-long
+  rows attack gpu speedrun-short speedrun
+}
+wide() {
+  out=$out/wide rows train gpu fast --set architecture=wrn-28-10 --set epochs=5
+  python -m benchmarks.scaling "$out/wide/gpu/models/fast" 10000
 }
 
-# The cpu-scale rows and studies, which take seconds each here. Without a GPU it works too, in hours.
-zoo() {
-  python -m leaderboard reproduce all --scale cpu "${data[@]}" --out "$out/cpu"
-  for seed in 1 2; do
-    python -m leaderboard reproduce fast pgd-at speedrun-short speedrun --scale cpu "${data[@]}" --seed $seed --out "$out/cpu-$seed"
-  done
-  for topic in masking overfitting tradeoff transfer soups; do
-    python -m leaderboard study $topic --scale cpu "${data[@]}" --out "$out/cpu"
-  done
-  python -m leaderboard profile "$out/cpu/results"
-}
-
-rows() { python -m leaderboard reproduce --scale gpu "${data[@]}" --out "$out/gpu"; }
-
-[ $# -gt 0 ] || set -- tests training speedrun evaluation zoo rows
-for step; do "$step"; done
+[ $# -gt 0 ] || set -- tests paper quick-rows peers pgd-at mnist speedruns wide \
+  $(python -c "from zoo.methods import TABLE_1; print(*(name for name in TABLE_1 if name != 'pgd-at'))")
+for step; do
+  if declare -F "$step" >/dev/null; then "$step"; else rows attack gpu "$step" --no-confirm; fi
+done

@@ -27,7 +27,8 @@ def adaptive(run: Run, engine: Engine, surrogate: Forward | None) -> Audit | Non
         return None
 
     turning = smoothness.turning(run, engine)
-    measured = {"turning": float(turning.median()), "detour": float(smoothness.detour(run, engine).quantile(0.75))}
+    # The mean, since on a model that is only just rough a few examples hold all of the detours' gain.
+    measured = {"turning": float(turning.median()), "detour": float(smoothness.detour(run, engine).mean())}
     doubt = smoothness.doubt(measured) or _doubt_from_odd_examples(run, engine, surrogate, turning)
     checked = None
     if not doubt and surrogate:

@@ -11,10 +11,10 @@ from harness.objectives import rival_lead
 from harness.rows import TINY, cosines
 from harness.run import Run
 
-SAMPLE = 16
+SAMPLE = 24
 PLAIN = Climb(10)
-DETOURS = (Climb(10), Climb(10, softness=0.5), Climb(10, noise=0.6, widening=1))
-LIMITS = {"turning": 0.27, "detour": 0.02}
+DETOURS = (Climb(10, softness=0.5), Climb(10, noise=0.6, widening=1))
+LIMITS = {"turning": 0.27, "detour": 0.008}
 EXAMPLE_TURNING = 0.6
 
 
