@@ -137,7 +137,7 @@ class L2Ball(Ball):
     def tight_step(self, points: Tensor, gradient: Tensor, size: float) -> Tensor:
         delta = torch.addcmul(points - self.center, self.direction(gradient), self.radius * size)
         squares, rooms = delta.square(), room(self.center, delta.sign())
-        stretch = water_level(squares, rooms.square() / (squares + TINY), self.radius.square()).sqrt()
+        stretch = water_level(squares, rooms.square() / (squares + TINY), self.radius.square(), steps=4).sqrt()
         return torch.addcmul(self.center, delta, stretch.clamp_max(4)).clamp_(0, 1)
 
     @staticmethod

@@ -8,7 +8,7 @@ from torch import Tensor
 
 TINY = 1e-30
 BISECTIONS = 18
-NEWTON_STEPS = 4
+NEWTON_STEPS = 8  # fewer leave FAB short of its plane where most pixels lie on the box
 
 
 def per_row(values: Tensor) -> Tensor:
@@ -47,13 +47,13 @@ def above(values: Tensor, level: Tensor) -> Tensor:
     return (values - level).sign_().relu_()
 
 
-def water_level(weights: Tensor, depths: Tensor, volume: Tensor) -> Tensor:
+def water_level(weights: Tensor, depths: Tensor, volume: Tensor, steps: int = NEWTON_STEPS) -> Tensor:
     """The level at which sum(weights * min(level, depths)) equals `volume`.
 
     The sum is concave and piecewise linear in the level, so Newton's method rises to it from below.
     """
     level = volume / (total(weights) + TINY)
-    for _ in range(NEWTON_STEPS):
+    for _ in range(steps):
         missing = (volume - dot(weights, torch.minimum(depths, level))).relu_()
         level = (level + missing / (dot(weights, above(depths, level)) + TINY)).clamp_max_(1 / TINY)
     return level
