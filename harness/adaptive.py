@@ -26,9 +26,7 @@ def adaptive(run: Run, engine: Engine, surrogate: Forward | None) -> Audit | Non
         run.evidence = Evidence(path="short", reason="the short search broke every example", measured={})
         return None
 
-    turning = smoothness.turning(run, engine)
-    # The mean, since on a model that is only just rough a few examples hold all of the detours' gain.
-    measured = {"turning": float(turning.median()), "detour": float(smoothness.detour(run, engine).mean())}
+    measured, turning = smoothness.measure(run, engine)
     doubt = smoothness.doubt(measured) or _doubt_from_odd_examples(run, engine, surrogate, turning)
     checked = None
     if not doubt and surrogate:

@@ -42,6 +42,9 @@ def escalate(run: Run, surrogate: Forward | None, among: Tensor) -> int:
     for name, view in others:
         if run.attack(name, search, view, among):
             pursue(run, name, deep_search, view, among)
+    if not run.masked:
+        # On a rough surface these attacks compare losses that lie closer than 16 bits resolve.
+        scores = leader = run.long_job_copy(among, float32=True)
     by_square = run.attack("square", each_target(square(FIRST_QUERIES)), scores, among)
     keeping_up = among[(2 * (run.clean_margins - run.latest_margins) >= run.clean_margins - run.margins)[among]]
     white_box = standard_attacks(run.threat.norm, False)

@@ -172,7 +172,14 @@ def _patcher(
 
 
 def fast_engine(
-    exact: Engine, model: nn.Module, images: Tensor, labels: Tensor, cost: Cost, examples: int, passes_each: int
+    exact: Engine,
+    model: nn.Module,
+    images: Tensor,
+    labels: Tensor,
+    cost: Cost,
+    examples: int,
+    passes_each: int,
+    float32: bool = False,
 ) -> Engine:
     """The fastest engine that agrees with `exact` on the images, for a job of the given size."""
 
@@ -180,7 +187,7 @@ def fast_engine(
         return margin(logits, labels)
 
     _, true_margin, true_gradient = exact.gradient(images, lead)
-    fastest = fast_dtype(images.device) if cost.flops >= LOW_PRECISION_FLOPS else torch.float32
+    fastest = fast_dtype(images.device) if cost.flops >= LOW_PRECISION_FLOPS and not float32 else torch.float32
     for dtype, rewrite in product(dict.fromkeys((fastest, torch.float32)), (True, False)):
         build = partial(_copy, model, images.device, dtype, rewrite)
         try:

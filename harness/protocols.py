@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from harness import smoothness
 from harness.adaptive import adaptive
 from harness.attacks.pgd import fgsm, pgd
 from harness.attacks.reference import reference
@@ -27,7 +28,15 @@ def finished_in_float32(run: Run, name: str, attack: Attack, engine: Engine, sla
 
 
 def autoattack(run: Run, engine: Engine, _: Forward | None) -> None:
-    for name, attack in standard_attacks(run.threat.norm, run.judge.random).items():
+    attacks = standard_attacks(run.threat.norm, run.judge.random)
+    if engine.original:
+        # 16 bits weaken APGD and Square on a rough model, so they are earned by the evidence on APGD-CE's survivors.
+        finished_in_float32(run, "apgd-ce", attacks["apgd-ce"], engine)
+        if len(run.survivors) and smoothness.doubt(smoothness.measure(run, engine)[0]):
+            engine = run.long_job_copy(run.survivors, float32=True)
+        else:
+            del attacks["apgd-ce"]
+    for name, attack in attacks.items():
         slack = SPARSE_SLACK if (name, run.threat.norm) == ("apgd-t", "L1") else 0
         broken = finished_in_float32(run, name, attack, engine, slack)
         if name == "square" and outdoes_gradients(broken, len(run.data)):

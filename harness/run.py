@@ -17,6 +17,7 @@ from harness.data import Data
 from harness.draws import Draws, stable_hash
 from harness.engine import Engine
 from harness.evidence import Evidence
+from harness.fast_copy import cost_per_image, fast_engine
 from harness.image_store import ImageStore
 from harness.journal import Block, Journal
 from harness.judge import Judge
@@ -31,6 +32,8 @@ from harness.threat import Threat
 
 RIVALS = 9
 EOT_DRAWS = 20
+COPY_SAMPLE = 32
+LONG_JOB = 4000  # passes per example, roughly
 # Pixels per block. A block is what is held in memory at once, and what a kill can lose.
 BLOCK_PIXELS = {"cpu": 2**22, "cuda": 2**25, "mps": 2**22}
 BLOCK_BATCHES = 8
@@ -118,6 +121,12 @@ class Run:
             return engine
         self.seed_model("jitter")
         return replace(engine, repeats=self.eot_draws, noise=max(jitter(engine, images), engine.noise))
+
+    def long_job_copy(self, among: Tensor, float32: bool = False) -> Engine:
+        """A fast copy of the model, for thousands of passes on each of these examples."""
+        exact, task = self.judge.engine, self.task(self.sample(among, COPY_SAMPLE, "views").sort().values)
+        cost = cost_per_image(exact, task.ball.center[:1])
+        return fast_engine(exact, self.model, task.ball.center, task.labels, cost, len(among), LONG_JOB, float32)
 
     def sample(self, among: Tensor, count: int, purpose: str) -> Tensor:
         """A seeded choice that does not depend on the order of the examples."""

@@ -45,6 +45,13 @@ def detour(run: Run, engine: Engine) -> Tensor:
     return run.collect("detour", run.sample(run.survivors, SAMPLE, "detour").sort().values, work)["detour"]
 
 
+def measure(run: Run, engine: Engine) -> tuple[dict[str, float], Tensor]:
+    """The model's figures, and each survivor's turning."""
+    turns = turning(run, engine)
+    # The mean, since on a model that is only just rough a few examples hold all of the detours' gain.
+    return {"turning": float(turns.median()), "detour": float(detour(run, engine).mean())}, turns
+
+
 def doubt(measured: dict[str, float]) -> str | None:
     over = [f"{name} is over {limit}" for name, limit in LIMITS.items() if not measured[name] <= limit]
     return f"the loss is rough: {' and '.join(over)}" if over else None

@@ -10,7 +10,6 @@ from harness.attacks.climb import Climb
 from harness.attacks.task import Task
 from harness.draws import Draws
 from harness.engine import Engine, Forward
-from harness.fast_copy import cost_per_image, fast_engine
 from harness.journal import Block
 from harness.objectives import margin
 from harness.probes import SAME, agreement, gradient_through
@@ -27,7 +26,6 @@ MAX_VIEWS = 3
 TIE, CLEARLY = 0.02, 0.1  # shares of a gain
 SMOOTHING = 2 / 255
 SECANT_STEPS = (1 / 32, 1 / 4)
-PASSES = 4000  # per example, roughly, that the full ensemble takes
 
 
 def useful_views(run: Run, surrogate: Forward | None, among: Tensor) -> tuple[Engine, dict[str, Engine]]:
@@ -41,9 +39,7 @@ def useful_views(run: Run, surrogate: Forward | None, among: Tensor) -> tuple[En
         scores = run.averaged(exact.through(inside.logits(exact.forward), noise=1e-4), images)
         run.measure_with(scores)
     else:
-        task = run.task(sample)
-        cost = cost_per_image(exact, task.ball.center[:1])
-        scores = fast_engine(exact, run.model, task.ball.center, task.labels, cost, len(among), PASSES)
+        scores = run.long_job_copy(among)
 
     views = {"eot" if run.judge.random else "logits": scores}
     task, tried = run.task(sample), list[Tensor]()
