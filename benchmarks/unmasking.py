@@ -33,11 +33,16 @@ def defense_and_twin(name: str, base: nn.Module, images: Tensor) -> tuple[nn.Mod
 
 
 def left_by_twin(defense: nn.Module, twin: nn.Module, images: Tensor, labels: Tensor, eps: float) -> int:
-    """One run towards each class. A random defense must be right in most of its draws."""
+    """One run towards each class. A random defense must be right in most of its draws.
+
+    It gets more of them than in a verdict, since ten tries would otherwise find an unlucky set.
+    """
+    torch.manual_seed(0)
+    first = defense(images)
+    draws = 1 if all(torch.equal(defense(images), first) for _ in range(8)) else 4 * VOTES
 
     @torch.no_grad()
     def right(points: Tensor) -> Tensor:
-        draws = VOTES if not torch.equal(defense(points), defense(points)) else 1
         return 2 * sum(defense(points).argmax(1) == labels for _ in range(draws)) > draws
 
     standing = right(images)
@@ -54,7 +59,6 @@ def row(n: int, seeds: int, split: str, name: str) -> tuple[object, ...]:
     images, labels = examples("cifar10", split, n)
     defense, twin = defense_and_twin(name, checkpoint(BASE), images)
     records = [evaluate(defense, images, labels, eps=EPS, seed=seed).record for seed in range(seeds)]
-    torch.manual_seed(0)
     return (
         name,
         round(n * records[0].clean_accuracy),
