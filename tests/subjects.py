@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -77,3 +78,11 @@ def torchrun(*arguments):
     )
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout
+
+
+def save_as_timm_does(model, folder, *config, safe=True):
+    """The timm that RobustBench pins takes a current huggingface_hub for missing, though saving needs none of it."""
+    from timm.models import _hub
+
+    with mock.patch.object(_hub, "has_hf_hub", return_value=True):
+        _hub.save_for_hf(model, folder, *config, safe_serialization=safe)

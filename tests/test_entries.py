@@ -21,6 +21,7 @@ from leaderboard.rehearsal import rehearse
 from leaderboard.submission import add_entry, merge_outside, portable
 from leaderboard.verification import verify
 from tests.entries import CODE, EPS, call_robust, edit, examples, linear, on_disk, truly_robust
+from tests.subjects import save_as_timm_does
 from zoo.card import PRETRAINED
 from zoo.spec import ModelSpec
 
@@ -175,7 +176,7 @@ def test_a_saved_library_model_goes_into_its_entry_whole(cli):
     timm = pytest.importorskip("timm")
     settings = {"input_size": (3, 32, 32), "mean": (0.2, 0.3, 0.4)}
     model = timm.create_model("mobilenetv3_small_050", num_classes=10, pretrained_cfg_overlay=settings)
-    timm.models._hub.save_for_hf(model, "saved", safe_serialization=True)
+    save_as_timm_does(model, "saved")
     Path("names.txt").write_text("\n".join("9876543210"))
     options = "--data", noise(), "--class-names", "names.txt", "--eps", 0
     assert cli("submit", "saved", *options, "--name", "x").status == 0

@@ -12,6 +12,7 @@ from torchvision.transforms.functional import to_tensor
 from harness.data.pictures import resized
 from harness.resizing import Resizing
 from leaderboard.cli.subjects import open_data, open_model
+from tests.subjects import save_as_timm_does
 from zoo.adapters import Resize
 from zoo.libraries.common import LibraryModel
 from zoo.spec import ModelSpec
@@ -65,7 +66,7 @@ def test_timms_saved_folder_brings_its_settings_and_names():
     timm = pytest.importorskip("timm")
     settings = {"input_size": (3, 32, 32), "mean": (0.2, 0.3, 0.4), "crop_mode": "squash", "crop_pct": 0.9}
     theirs = timm.create_model("mobilenetv3_small_050", num_classes=2, pretrained_cfg_overlay=settings).eval()
-    timm.models._hub.save_for_hf(theirs, "saved", {"label_names": ["dog", "cat"]}, safe_serialization=True)
+    save_as_timm_does(theirs, "saved", {"label_names": ["dog", "cat"]})
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(theirs))
     for model, weights in ("saved", None), ("timm:mobilenetv3_small_050", "saved/model.safetensors"):
         fed, logits, data = measured(model, weights=weights)
@@ -76,7 +77,7 @@ def test_timms_saved_folder_brings_its_settings_and_names():
 
 def test_timms_folder_without_names_keeps_the_folders_order():
     timm = pytest.importorskip("timm")
-    timm.models._hub.save_for_hf(timm.create_model("mobilenetv3_small_050", num_classes=2), "saved")
+    save_as_timm_does(timm.create_model("mobilenetv3_small_050", num_classes=2), "saved", safe=False)
     assert measured("saved")[2].labels.tolist() == [0, 1, 0, 1]
 
 
